@@ -142,14 +142,6 @@ def scores(truth: np.ndarray, clusters: np.ndarray, confidence: np.ndarray | Non
     return result if confidence is None else result | {"ece": ece(confidence[known], correct)}
 
 
-def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Euclidean distances between rows: (M, D), (N, D) -> (M, N)."""
-    squared = (-2 * a) @ b.T
-    squared += np.einsum("ij,ij->i", a, a)[:, None]
-    squared += np.einsum("ij,ij->i", b, b)
-    return np.sqrt(np.abs(squared, out=squared), out=squared)  # rounding can leave a zero just below zero
-
-
 def chunks(start: int, stop: int, size: int = 512) -> list[slice]:
     return [slice(i, min(i + size, stop)) for i in range(start, stop, size)]
 
@@ -160,21 +152,24 @@ def silhouette(features: np.ndarray, clusters: np.ndarray) -> float:
     n, sizes = len(ids), np.bincount(ids)
     if not 1 < len(sizes) < n:
         return math.nan
-    x = features[np.argsort(clusters)].astype(np.float64)
-    x -= x.mean(0)
+    x = np.ones((n, features.shape[1] + 2))  # rows (x, |x|², 1), which meet (-2y, 1, |y|²) to give |x - y|²
+    np.subtract(features[np.argsort(clusters)], features.mean(0, dtype=np.float64), out=x[:, :-2])
+    x[:, -2] = np.einsum("ij,ij->i", x[:, :-2], x[:, :-2])
     own, other = np.zeros(n), np.full(n, np.inf)
     # One cluster at a time, against itself and the later ones: each distance serves both of its images.
     for cluster, stop in enumerate(sizes.cumsum()):
         to_cluster = np.zeros(n)
-        for rows in chunks(stop - sizes[cluster], stop):
-            sums = np.zeros((rows.stop - rows.start, len(sizes)))
-            itself = distances(x[rows], x[rows])
-            sums[:, cluster] = itself.sum(1) - itself.diagonal()
-            for columns in chunks(rows.stop, n):
-                block = distances(x[rows], x[columns])
+        for rows in chunks(stop - sizes[cluster], stop, 256):
+            y = np.c_[-2 * x[rows, :-2], x[rows, -1], x[rows, -2]]
+            sums = np.zeros((len(y), len(sizes)))
+            for columns in chunks(rows.start, n):
+                block = y @ x[columns].T
+                np.sqrt(np.abs(block, out=block), out=block)  # rounding can leave a zero just below zero
+                if columns.start == rows.start:
+                    block[:, : len(y)] *= ~np.tri(len(y), dtype=bool)  # these rows meet each other twice
                 to_cluster[columns] += block.sum(0)
-                present, firsts = np.unique(ids[columns], return_index=True)
-                sums[:, present] += np.add.reduceat(block, firsts, axis=1)
+                firsts = np.flatnonzero(np.diff(ids[columns], prepend=-1))
+                sums[:, ids[columns][firsts]] += np.add.reduceat(block, firsts, axis=1)
             own[rows] = (sums[:, cluster] + to_cluster[rows]) / max(sizes[cluster] - 1, 1)
             other[rows] = np.minimum(other[rows], (sums / sizes)[:, cluster + 1 :].min(1, initial=np.inf))
         other[stop:] = np.minimum(other[stop:], to_cluster[stop:] / sizes[cluster])
@@ -187,13 +182,16 @@ def davies_bouldin(features: np.ndarray, clusters: np.ndarray) -> float:
     sizes = np.bincount(ids)
     if not 1 < len(sizes) < len(ids):
         return math.nan
-    centres, radii = np.zeros((len(sizes), features.shape[1])), np.zeros(len(sizes))
-    for cluster, members in enumerate(np.split(np.argsort(ids), sizes.cumsum()[:-1])):
-        parts = [members[part] for part in chunks(0, len(members))]
-        centres[cluster] = sum(features[part].sum(0, dtype=np.float64) for part in parts) / len(members)
-        for part in parts:
-            offsets = features[part] - centres[cluster]
-            radii[cluster] += np.sqrt(np.einsum("ij,ij->i", offsets, offsets)).sum() / len(members)
+    order = np.argsort(ids.astype(np.min_scalar_type(len(sizes))), kind="stable")  # small types sort by radix
+    centres, lengths = np.zeros((len(sizes), features.shape[1])), np.zeros(len(ids))
+    for centre, size, stop in zip(centres, sizes, sizes.cumsum(), strict=True):
+        for part in chunks(stop - size, stop):
+            centre += features.take(order[part], 0).sum(0, dtype=np.float64) / size
+    rounded = centres.astype(np.promote_types(features.dtype, np.float32))
+    for part in chunks(0, len(ids)):
+        offsets = features[part] - rounded.take(ids[part], 0)
+        lengths[part] = np.einsum("ij,ij->i", offsets, offsets)
+    radii = np.bincount(ids, np.sqrt(lengths)) / sizes
     gaps = (np.linalg.norm(centres - centre, axis=1) for centre in centres)
     worst = [((radius + radii) / np.where(gap > 0, gap, np.inf)).max() for radius, gap in zip(radii, gaps, strict=True)]
     return float(np.mean(worst))
