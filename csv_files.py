@@ -1,0 +1,185 @@
+"""CSV files in and out: written whole and safe to open in a spreadsheet, read as a spreadsheet saves them."""
+
+import csv
+import io
+import os
+import re
+import sys
+import unicodedata
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+from command_line import BadInput
+
+# A leading apostrophe keeps a formula as text. Cells that look escaped already get one more, so it can be undone.
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
+FILE_NAME = re.compile(r"\.[a-z]{3,4}\b|^(train|test)/\d+$", re.IGNORECASE)
+LABEL_HEADINGS = ("label", "labels", "class", "category", "cluster")  # the first that a file has is read
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once it is whole and on the disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):  # a full disk names no file
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def printable(name: str) -> str:
+    """Spell out, with backslashes, the bytes of a file name that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    """The first few of `names`, for a one-line message."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(repr(name[:200]) for name in names[:limit]) + more
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table atomically, as UTF-8. None is a blank cell, and no text can run as a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
+        for row in (header, *rows)
+    )
+    with atomic(path) as file:
+        file.write(printable(text.getvalue()).encode())
+
+
+def read_table(path: Path) -> list[list[str]]:
+    """The rows that hold anything, as stripped cells, with `write_csv`'s escaping undone."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text: save it from the spreadsheet as 'CSV UTF-8'") from None
+
+    def parse(part: str, delimiter: str) -> list[list[str]]:
+        return list(csv.reader(io.StringIO(part, newline=""), delimiter=delimiter, skipinitialspace=True))
+
+    def filled_rows(delimiter: str) -> int:
+        return sum(sum(bool(cell.strip()) for cell in row) > 1 for row in parse(text[:50_000], delimiter))
+
+    try:
+        # The comma loses a tie, because names, labels and decimals hold commas far more often than the others.
+        delimiter = max("\t;,", key=lambda d: (filled_rows(d), d in text))
+        *rows, end = parse(text + "\nend", delimiter)
+    except csv.Error as error:
+        raise BadInput(f"{path} cannot be read as CSV; look for a quotation mark left open ({error})") from None
+    if end != ["end"]:
+        raise BadInput(f"{path}: the quotation mark before {end[-1].splitlines()[0][:50]!r} is never closed")
+    rows = [[cell.strip() for cell in row] for row in rows]
+    return [[c[1:] if c.startswith("'") and FORMULA.match(c) else c for c in row] for row in rows if any(row)]
+
+
+def name_finder(names: Sequence[str], folder: str) -> Callable[[str], list[int]]:
+    """A function from what someone typed to the indices of the images that it may mean."""
+
+    def tidy(name: str) -> str:
+        return unicodedata.normalize("NFC", printable(name)).replace("\\", "/").strip().removeprefix("./")
+
+    @cache
+    def index(loose: bool) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for i, name in enumerate(map(tidy, names)):
+            keys = {name}
+            if loose:  # in any case, and without its first folders or its ending
+                parts = name.casefold().split("/")
+                keys = {"/".join(parts[start:]) for start in range(len(parts))}
+                keys |= {os.path.splitext(key)[0] for key in keys}
+            for key in keys:
+                found[key].append(i)
+        return dict(found)
+
+    exact = {name: [i] for i, name in enumerate(names)}
+
+    def find(cell: str) -> list[int]:
+        if cell in exact:
+            return exact[cell]
+        name = tidy(cell)
+        inside = f"/{name}".rpartition(f"/{tidy(folder)}/")[2]  # a path that starts above the folder
+        return index(False).get(name) or index(True).get(name.casefold()) or index(False).get(inside, [])
+
+    return find
+
+
+def label_rows(path: Path, find: Callable[[str], list[int]]) -> list[tuple[str, str]]:
+    """The (name, label) pairs of a label file, whatever stands above them and whichever columns they are in."""
+    rows = read_table(path)
+    width = max(map(len, rows), default=0)
+    if width * len(rows) > 50_000_000:
+        raise BadInput(f"{path} has {len(rows):,} rows of up to {width:,} cells; a label file's limit is 50 million")
+    rows = [row + [""] * (width - len(row)) for row in rows]
+
+    def evidence(column: int) -> int:  # a row number can match 17.jpg too, so whole file names count for more
+        return sum(1000 if FILE_NAME.search(cell) else 1 for cell in {row[column] for row in rows[:500]} if find(cell))
+
+    image = max(range(width), key=evidence, default=0)
+    start = next((i for i, row in enumerate(rows) if find(row[image])), None)
+    if start is None:
+        cells = [cell for row in rows for cell in row if cell]
+        seen = some([cell for cell in cells if FILE_NAME.search(cell)] or cells) or "nothing"
+        raise BadInput(f"{path} names none of the images: it holds {seen}, and needs rows like 'cats/1.jpg,cat'")
+    if not FILE_NAME.search(rows[start][image]) and any(cell.casefold() in LABEL_HEADINGS for cell in rows[start]):
+        start += 1  # the heading 'image' has matched image.jpg
+
+    # A mistyped name in the first row must not pass for a header.
+    below = {(column, cell) for row in rows[start:] for column, cell in enumerate(row) if cell and column != image}
+    while start and (row := rows[start - 1])[image] and not any(cell.casefold() in LABEL_HEADINGS for cell in row):
+        if not (below.intersection(enumerate(row)) or (FILE_NAME.search(row[image]) and sum(map(bool, row)) > 1)):
+            break
+        start -= 1
+    header = next((row for row in reversed(rows[:start]) if sum(map(bool, row)) > 1), [])
+    body = [row for row in rows[start:] if row != header]
+
+    headings = [cell.casefold() for cell in header]
+    named = next(([i for i, h in enumerate(headings) if h == word] for word in LABEL_HEADINGS if word in headings), [])
+    columns = named or sorted({column for column, _ in below})
+    if len(columns) > 1:
+        raise BadInput(f"{path} has {len(columns)} columns that could be the labels: head just one of them 'label'")
+    if not columns:
+        raise BadInput(f"{path} has names but no labels: it needs rows like 'cats/1.jpg,cat'")
+    last = max((column for column, cell in enumerate(header) if cell), default=width)
+    if split := [row[image] for row in body if any(row[last + 1 :])]:
+        raise BadInput(f"{path} has more cells than headings for {some(split)}: quote any text that holds a comma")
+    return [(row[image], unicodedata.normalize("NFC", row[columns[0]])) for row in body]
+
+
+def read_labels(path: Path, names: Sequence[str], folder: str = "") -> dict[int, str]:
+    """Index into `names` -> label. Paths in the file may start above the images' folder if `folder` is its name."""
+    find = name_finder(names, folder)
+    labels: dict[int, str] = {}
+    unknown = []
+    for name, label in label_rows(path, find):
+        found = find(name)
+        if not found:
+            if label or FILE_NAME.search(name):  # anything else is a note
+                unknown.append(name or f"(blank, beside {label})")
+        elif len(found) > 1:
+            raise BadInput(f"{path}: {name!r} could be {some([names[i] for i in found])}; give its path in the folder")
+        elif "\n" in label:
+            raise BadInput(f"{path}: the label of {name!r} has several lines; look for a stray quotation mark")
+        elif label and labels.setdefault(found[0], label) != label:
+            raise BadInput(f"{path}: {name!r} has two labels, {labels[found[0]]!r} and {label!r}")
+    if unknown:
+        raise BadInput(f"{path}: no image is named {some(unknown)}; correct or remove those rows")
+    spellings: dict[str, str] = {}
+    for label in sorted(set(labels.values())):
+        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+            print(f"warning: {path}: {other!r} and {label!r} count as two classes", file=sys.stderr)
+    return labels
