@@ -1,10 +1,33 @@
-"""Score a clustering against the truth, by its geometry, and with a linear probe of its features."""
+"""Score a clustering against the truth, by its geometry, and with a linear probe of its features.
 
+python eval_cluster.py RUN                                  # a finished run of any of the scripts
+python eval_cluster.py assignments.csv --labels truth.csv   # anybody's image,cluster[,confidence]
+"""
+
+import argparse
+import json
 import math
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from command_line import BadInput, command
+from csv_files import FILE_NAME, name_finder, read_labels, read_table, write_csv
+
 ECE_BINS = 15
+MAX_GROUPS = 10_000  # clusters or classes: the confusion matrix is dense
+SILHOUETTE_IMAGES = 20_000  # the command samples beyond this, since the work grows with the square
+ANSWER_FILES = {"promatch": "predictions.csv", "pec_cdc": "assignments.csv", "moco": ""}
+HEADINGS = {  # the earliest name in each list wins
+    "image": ["image", "image_path", "image_name", "filename", "file_name", "file", "path", "image_id", "name", "id"],
+    "cluster": ["cluster", "cluster_id", "assignment", "prediction", "predicted", "pred", "group", "label", "class"],
+    "confidence": ["confidence", "conf", "probability", "prob"],
+    "novelty": ["novelty"],
+}
 
 
 def codes(values: np.ndarray) -> np.ndarray:
@@ -221,3 +244,182 @@ def linear_probe(train_x: np.ndarray, train_y: np.ndarray, test_x: np.ndarray, t
     optimizer.step(objective)
     hits = classes[(queries @ weight + bias).topk(min(5, len(classes))).indices.numpy()] == test_y[test_y >= 0, None]
     return {"top1": float(hits[:, 0].mean()), "top5": float(hits.any(1).mean())}
+
+
+@dataclass
+class Result:
+    """What a run, or somebody's CSV, says about each image. A field is None where the source has no such thing."""
+
+    script: str = ""
+    names: list[str] | None = None
+    answers: np.ndarray | None = None  # the cluster or predicted class, as text
+    confidence: np.ndarray | None = None
+    novelty: np.ndarray | None = None
+    features: np.ndarray | None = None
+    n_train: int = 0  # the rows after these are the test split
+    truth: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # an index into `classes`, or -1
+    classes: list[str] = field(default_factory=list)
+
+
+def numbers(cells: list[str], what: str, low: float, high: float, path: Path) -> np.ndarray:
+    values = np.zeros(len(cells))
+    for row, cell in enumerate(cells):
+        try:
+            values[row] = value = float(cell.replace(",", "."))  # some spreadsheets save a decimal comma
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise BadInput(f"{path}: the {what} {cell!r} is not a number from {low} to {high}")
+    return values
+
+
+def read_answers(path: Path) -> Result:
+    """Read image, cluster and perhaps confidence and novelty: by their headings, or else in that order."""
+    rows = read_table(path)
+    while rows and sum(map(bool, rows[0])) < 2 and not FILE_NAME.search(rows[0][0]):
+        del rows[0]  # a title
+    header = [cell.lower().replace(" ", "_") for cell in rows[0]] if rows else []
+    place = {what: header.index(n) for what, known in HEADINGS.items() for n in reversed(known) if n in header}
+    if len(place) > 1 or (place and not any(map(FILE_NAME.search, header))):
+        del rows[0]
+    else:
+        place = dict(zip(HEADINGS, range(len(header)), strict=False))
+    if not rows or not {"image", "cluster"} <= place.keys():
+        raise BadInput(f"{path} needs rows of image,cluster[,confidence], in that order or under those headings")
+    cells = {what: [row[i] if i < len(row) else "" for row in rows] for what, i in place.items()}
+    for row in rows:
+        if any(row[len(header) :]):
+            raise BadInput(f"{path}: the row of {row[0]!r} has more cells than the first row")
+    for name, cluster in zip(cells["image"], cells["cluster"], strict=True):
+        if not name or not cluster:
+            raise BadInput(f"{path}: the row {name!r},{cluster!r} lacks an image or a cluster")
+    [(name, times)] = Counter(cells["image"]).most_common(1)
+    if times > 1:
+        raise BadInput(f"{path} lists {name!r} {times} times")
+    result = Result(names=cells["image"], answers=np.array(cells["cluster"]), truth=np.full(len(rows), -1))
+    if any(cells.get("confidence", [])):
+        result.confidence = numbers(cells["confidence"], "confidence", 0, 1, path)
+    if any(cells.get("novelty", [])):
+        result.novelty = numbers(cells["novelty"], "novelty", -math.inf, math.inf, path)
+    return result
+
+
+def read_script(run: Path) -> str:
+    """Which script made this run."""
+    try:
+        config = json.loads((run / "config.json").read_bytes())
+        if config["format"] == 1 and config["script"] in ANSWER_FILES:
+            return config["script"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        pass
+    raise BadInput(f"{run} is not a run's folder: it has no config.json that this version can read")
+
+
+def read_run(run: Path) -> Result:
+    import image_data  # here, because it imports torch
+
+    script = read_script(run)
+    if not (run / "features.npz").exists():
+        raise BadInput(f"{run} has no features.npz: let the run finish, or carry it on with --resume")
+    data = image_data.load(str(run / "features.npz"))
+    features = np.concatenate([data.train.x.numpy(), data.test.x.numpy()])
+    truth = np.concatenate([data.train.y.numpy(), data.test.y.numpy()])
+    result = read_answers(run / ANSWER_FILES[script]) if ANSWER_FILES[script] else Result()
+    if result.names and len(result.names) != len(truth):
+        raise BadInput(f"{run}: {ANSWER_FILES[script]} has {len(result.names)} images, features.npz {len(truth)}")
+    return replace(
+        result, script=script, features=features, n_train=len(data.train.y), truth=truth, classes=data.classes
+    )
+
+
+def dataset_labels(dataset: str, data_dir: Path, names: list[str]) -> dict[int, str]:
+    """Index into `names` -> its label in a folder of classes, an .npz file or a benchmark."""
+    import image_data
+
+    if not (image_data.is_benchmark(dataset) or Path(dataset).exists()):
+        raise BadInput(f"--labels {dataset} is no file, folder or benchmark")
+    data = image_data.load(dataset, data_dir)
+    truth = data.train.y.tolist() + data.test.y.tolist()
+    find = name_finder(data.train.names + data.test.names, Path(dataset).absolute().name)
+    rows: dict[int, int] = {}
+    for i, name in enumerate(names):
+        if len(found := find(name)) != 1 or rows.setdefault(found[0], i) != i:
+            raise BadInput(f"{name!r} must be one image of {dataset}, named once; it matches {len(found)}")
+    if len(rows) < len(truth):
+        print(f"note: {len(truth) - len(rows):,} images of {dataset} have no cluster", file=sys.stderr)
+    return {i: data.classes[truth[row]] for row, i in rows.items() if truth[row] >= 0}
+
+
+def with_labels(result: Result, source: str, data_dir: Path) -> Result:
+    """The same result, with the truth taken from a label file or a data set."""
+    if result.names is None:
+        raise BadInput("--labels needs image names, and a moco.py run stores none")
+    is_table = Path(source).is_file() and not source.lower().endswith(".npz")
+    labels = read_labels(Path(source), result.names) if is_table else dataset_labels(source, data_dir, result.names)
+    if not labels:
+        raise BadInput(f"{source} labels none of the images")
+    classes, truth = np.unique(list(labels.values()), return_inverse=True)
+    result = replace(result, truth=np.full(len(result.names), -1), classes=classes.tolist())
+    result.truth[list(labels)] = truth
+    return result
+
+
+def aligned_confusion(truth: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The confusion matrix with the matched pairs first, on its diagonal; and its rows' and columns' values."""
+    counts = confusion(truth, clusters)
+    rows, columns = (np.r_[i, np.setdiff1d(range(n), i)] for i, n in zip(hungarian(counts), counts.shape, strict=True))
+    return counts[rows][:, columns], np.unique(truth)[rows], np.unique(clusters)[columns]
+
+
+def feature_scores(result: Result, x: np.ndarray) -> dict[str, float]:
+    found, y, shuffled = {}, result.truth, np.random.default_rng(0).permutation(len(x))
+    if result.script == "pec_cdc" and result.answers is not None:
+        sample = shuffled[:SILHOUETTE_IMAGES]
+        if len(sample) < len(x):
+            print(f"note: silhouette is that of {len(sample):,} random images", file=sys.stderr)
+        found["silhouette"] = silhouette(x[sample], result.answers[sample])
+        found["davies_bouldin"] = davies_bouldin(x, result.answers)
+    test = np.arange(len(x)) >= result.n_train
+    if not ((y[test] >= 0).any() and (y[~test] >= 0).any()):
+        test[:] = False
+        for label in np.unique(y[y >= 0]):
+            test[shuffled[y[shuffled] == label][1::5]] = True  # a fifth of each class, never its only image
+    return found | {f"probe_{k}": v for k, v in linear_probe(x[~test], y[~test], x[test], y[test]).items()}
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, help="a run's folder, or a CSV of image,cluster[,confidence]")
+    parser.add_argument("--labels", help="the truth: a CSV of image,label, or anything that --dataset takes")
+    parser.add_argument("--data-dir", type=Path, default="data", help="where a benchmark named by --labels is kept")
+    parser.add_argument("--confusion", type=Path, metavar="FILE.csv", help="write the confusion matrix to a new file")
+    args = parser.parse_args(argv)
+    if args.confusion and args.confusion.exists():
+        raise BadInput(f"{args.confusion} exists already: give --confusion a new file")
+    result = read_run(args.source) if args.source.is_dir() else read_answers(args.source)
+    if args.labels:
+        result = with_labels(result, args.labels, args.data_dir)
+    found, known = {}, result.truth >= 0
+    if result.script != "promatch" and result.answers is not None and known.any():
+        if max(len(set(result.answers.tolist())), len(result.classes)) > MAX_GROUPS:
+            raise BadInput(f"there are more than {MAX_GROUPS:,} clusters or classes: are the columns the right ones?")
+        if not known.all():
+            print(f"note: scoring the {known.sum():,} of {len(known):,} images that have a label", file=sys.stderr)
+        found = scores(result.truth, codes(result.answers), result.confidence)
+        if args.confusion:
+            counts, classes, clusters = aligned_confusion(result.truth[known], result.answers[known])
+            rows = [[result.classes[i], *row] for i, row in zip(classes, counts.tolist(), strict=True)]
+            write_csv(args.confusion, ["class", *clusters.tolist()], rows)
+    elif args.confusion:
+        raise BadInput("--confusion needs clusters and true labels")
+    if result.features is not None:
+        found |= feature_scores(result, result.features)
+    if not found:
+        raise BadInput(f"{args.source} has too few true labels to score: give them with --labels")
+    for name, value in found.items():
+        print(f"{name} {value:.6f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,13 @@
+import json
 import math
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -10,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import eval_cluster as ev
+from csv_files import read_table, write_csv
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:The number of unique classes")
 
@@ -132,3 +138,145 @@ def test_linear_probe_misses_a_class_it_never_saw():
     x, y = np.eye(3), np.array([4, 9, 2])
     assert ev.linear_probe(x[:2], y[:2], x, y) == pytest.approx({"top1": 2 / 3, "top5": 2 / 3})
     assert ev.linear_probe(x, y, x[:0], y[:0]) == {}
+
+
+def make_run(folder, script, classes=("cat", "dog", "=owl"), n=60, n_test=15, labelled=True):
+    """A finished run whose features separate the classes, and whose answers are wrong for every tenth image."""
+    rng, k = np.random.default_rng(0), len(classes)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"script": script, "format": 1}))
+    log = [[i, 2 * i, rng.random() / i, 1 - 1 / i if i % 2 else ""] for i in range(1, 6)]
+    write_csv(folder / "metrics.csv", ["step" if script == "promatch" else "epoch", "seconds", "loss", "acc"], log)
+    y, split = np.arange(n) % k, n - n_test
+    x, known = (np.eye(k)[y] + 0.05 * rng.normal(size=(n, k))).astype(np.float16), y if labelled else np.full(n, -1)
+    arrays = {"train_x": x[:split], "train_y": known[:split], "test_x": x[split:], "test_y": known[split:]}
+    np.savez(folder / "features.npz", **arrays, classes=np.array(classes if labelled else [], dtype=str))
+    names, guess = [f"photos/{i}.png" for i in range(n)], (y + (np.arange(n) % 10 == 0)) % k
+    if script == "pec_cdc":
+        rows = [[name, (g + 1) % k, 0.8, rng.exponential()] for name, g in zip(names, guess, strict=True)]
+        write_csv(folder / "assignments.csv", ["image", "cluster", "confidence", "novelty"], rows)
+    if script == "promatch":
+        rows = [[name, classes[g], 0.8] for name, g in zip(names, guess, strict=True)]
+        write_csv(folder / "predictions.csv", ["image", "label", "confidence"], rows)
+        roles = ["labelled"] * 6 + ["val"] * 3 + ["unlabelled"] * (split - 9) + ["test"] * n_test
+        write_csv(folder / "split.csv", ["image", "role"], list(zip(names, roles, strict=True)))
+    return folder
+
+
+@pytest.fixture
+def score(tmp_path, monkeypatch, capsys):
+    """Run the command in a folder that holds truth.csv, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("truth.csv").write_text("image,label\na.png,cat\nb.png,cat\nc.png,dog\nd.png,dog\n")
+
+    def run(*argv):
+        ev.main([str(arg) for arg in argv])
+        return {name: float(value) for name, value in map(str.split, capsys.readouterr().out.splitlines())}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,cluster,confidence\na.png,0,1\nb.png,0,1\nc.png,1,1\nd.png,0,0.5\n",
+        "d.png,-1,0.5\nc.png,x,1\nb.png,-1,1\na.png,-1,1\nunlabelled.png,x,1\n",
+        "a.png,group,1\nb.png,group,1\nc.png,other,1\nd.png,group,0.5\n",
+        ",Prob,label,Cluster ID,path\n0,1,u,01,a.png\n1,1,v,01,b.png\n2,1,w,1,c.png\n3,.5,w,01,d.png\n",
+        "\ufeffMine;;\r\n\r\nfile;cluster;confidence\r\na.png; 0;1\r\nb.png;0;1\r\nc.png;1;1\r\nd.png;0;0,5\r\n",
+    ],
+)
+def test_anybodys_csv_is_scored(score, text):
+    Path("mine.csv").write_bytes(text.encode())
+    expected = reference_scores([0, 0, 1, 1], [0, 0, 1, 0]) | {"ece": 0.5 / 4}
+    assert score("mine.csv", "--labels", "truth.csv") == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "needs rows of"),
+        ("image,cluster\n", "needs rows of"),
+        ("image,colour\na.png,red\n", "needs rows of"),
+        ("a.png,0\na.png,1\n", "'a.png' 2 times"),
+        ("a.png,0\nb.png,\n", "'b.png'.* lacks"),
+        ("a.png,\nb.png,0\nc.png,0\nd.png,1\n", "a.png"),
+        ("image,cluster\na,1.png,0\n", "more cells"),
+        ("a.png,0,93\n", "confidence '93'"),
+        ("a.png,0,nan\n", "confidence 'nan'"),
+        ("a.png,0,0.5\nb.png,0,\n", "confidence ''"),
+        ("a.png,0\nb.png,0\nc.png,1\n", "d.png"),
+    ],
+)
+def test_a_doubtful_csv_is_refused(score, text, message):
+    Path("mine.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        score("mine.csv", "--labels", "truth.csv")
+
+
+def test_confusion_file_has_matched_pairs_on_its_diagonal(score):
+    Path("mine.csv").write_text("a.png,z\nb.png,z\nc.png,y\nd.png,z\n")
+    assert "ece" not in score("mine.csv", "--labels", "truth.csv", "--confusion", "c.csv")
+    assert read_table(Path("c.csv")) == [["class", "z", "y"], ["cat", "2", "0"], ["dog", "1", "1"]]
+    with pytest.raises(SystemExit, match="exists already"):
+        score("mine.csv", "--labels", "truth.csv", "--confusion", "truth.csv")
+    with pytest.raises(SystemExit, match="--labels"):
+        score("mine.csv")
+
+
+def test_scoring_a_csv_does_not_import_torch(score):
+    code = "import sys, eval_cluster; eval_cluster.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    truth = Path("truth.csv").resolve()
+    command = [sys.executable, "-c", code, truth, "--labels", truth]
+    assert subprocess.check_output(command, cwd=Path(ev.__file__).parent, text=True).startswith("acc 1.0")
+
+
+@pytest.mark.parametrize("n_test", [0, 15])
+def test_runs_are_scored(score, n_test):
+    found = score(make_run(Path("a"), "pec_cdc", n_test=n_test))
+    x, guess = ev.read_run(Path("a")).features.astype(float), (np.arange(60) + (np.arange(60) % 10 == 0)) % 3
+    probe = {"probe_top1": 1, "probe_top5": 1}
+    geometry = {
+        "silhouette": metrics.silhouette_score(x, guess),
+        "davies_bouldin": metrics.davies_bouldin_score(x, guess),
+    }
+    expected = reference_scores(np.arange(60) % 3, guess) | {"ece": 0.1} | geometry | probe
+    assert found == pytest.approx(expected, abs=2e-6)
+    assert score(make_run(Path("b"), "moco", n_test=n_test)) == probe
+    assert score(make_run(Path("c"), "promatch", n_test=n_test)) == probe
+    assert score(make_run(Path("d"), "pec_cdc", n_test=n_test, labelled=False)) == pytest.approx(geometry, abs=2e-6)
+    write_csv(Path("late.csv"), ["image", "label"], [[f"photos/{i}.png", i % 3] for i in range(60)])
+    assert score("d", "--labels", "late.csv") == found
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.json", "{", "not a run's folder"),
+        ("config.json", '{"script": "pec_cdc", "format": 2}', "not a run's folder"),
+        ("features.npz", None, "let the run finish"),
+        ("features.npz", "PK\x03\x04 cut short", "features.npz"),
+        ("assignments.csv", "image,cluster\na.png,0\n", "has 1 images"),
+    ],
+)
+def test_a_damaged_run_is_refused(score, name, text, message):
+    path = make_run(Path("run"), "pec_cdc") / name
+    path.write_text(text) if text else path.unlink()
+    with pytest.raises(SystemExit, match=message):
+        score("run")
+
+
+def test_labels_come_from_class_folders_or_arrays(score, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    for name in ("cat/a", "cat/b", "dog/c", "dog/d"):
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(f"photos/{name}.png")
+    np.savez("rows.npz", train_x=np.eye(3), train_y=[0, 0, 1], test_x=np.eye(3)[:1], test_y=[1])
+    Path("files.csv").write_text("photos/dog/d.png,0\ndog/c.png,1\ncat/b.png,0\na.png,0\n")
+    Path("rows.csv").write_text("test/0,0\ntrain/2,1\ntrain/1,0\ntrain/0,0\n")
+    expected = pytest.approx(reference_scores([0, 0, 1, 1], [0, 0, 1, 0]), abs=1e-6)
+    assert score("files.csv", "--labels", "photos/") == expected
+    assert score("rows.csv", "--labels", "rows.npz") == expected
+    for labels, message in (("rows.npz", "d.png.* matches 0"), ("typo.csv", "typo.csv is no file")):
+        with pytest.raises(SystemExit, match=message):
+            score("files.csv", "--labels", labels)
