@@ -135,17 +135,19 @@ def label_rows(path: Path, find: Callable[[str], list[int]]) -> list[tuple[str, 
         cells = [cell for row in rows for cell in row if cell]
         seen = some([cell for cell in cells if FILE_NAME.search(cell)] or cells) or "nothing"
         raise BadInput(f"{path} names none of the images: it holds {seen}, and needs rows like 'cats/1.jpg,cat'")
-    if not FILE_NAME.search(rows[start][image]) and any(cell.casefold() in LABEL_HEADINGS for cell in rows[start]):
-        start += 1  # the heading 'image' has matched image.jpg
 
-    # A mistyped name in the first row must not pass for a header.
+    def is_header(row: list[str]) -> bool:  # even the first match can be: the heading 'image' matches image.jpg
+        return any(cell.casefold() in LABEL_HEADINGS for cell in row) and not FILE_NAME.search(row[image])
+
     below = {(column, cell) for row in rows[start:] for column, cell in enumerate(row) if cell and column != image}
-    while start and (row := rows[start - 1])[image] and not any(cell.casefold() in LABEL_HEADINGS for cell in row):
-        if not (below.intersection(enumerate(row)) or (FILE_NAME.search(row[image]) and sum(map(bool, row)) > 1)):
-            break
-        start -= 1
-    header = next((row for row in reversed(rows[:start]) if sum(map(bool, row)) > 1), [])
-    body = [row for row in rows[start:] if row != header]
+
+    def is_mistyped(row: list[str]) -> bool:  # a wrong name in the first row must not pass for a header
+        return bool(row[image] and (below.intersection(enumerate(row)) or FILE_NAME.search(row[image])))
+
+    above = [i for i in range(start + 1) if sum(map(bool, rows[i])) > 1]  # a row of one cell is a title
+    headers = [i for i in above if is_header(rows[i])] or [i for i in above if i < start and not is_mistyped(rows[i])]
+    header = rows[headers[-1]] if headers else []
+    body = [row for row in rows[headers[-1] + 1 if headers else min([start, *above]) :] if row != header]
 
     headings = [cell.casefold() for cell in header]
     named = next(([i for i, h in enumerate(headings) if h == word] for word in LABEL_HEADINGS if word in headings), [])
@@ -180,6 +182,7 @@ def read_labels(path: Path, names: Sequence[str], folder: str = "") -> dict[int,
         raise BadInput(f"{path}: no image is named {some(unknown)}; correct or remove those rows")
     spellings: dict[str, str] = {}
     for label in sorted(set(labels.values())):
-        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+        plain = re.sub(r"[\s\0]|\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+        if (other := spellings.setdefault(plain, label)) != label:
             print(f"warning: {path}: {other!r} and {label!r} count as two classes", file=sys.stderr)
     return labels

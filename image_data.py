@@ -104,7 +104,11 @@ def load(
         raise BadInput(f"there is no label file {labels}")
     path = Path(dataset).expanduser()
     if is_benchmark(dataset):
-        source = read_benchmark(dataset, Path(data_dir).expanduser(), max_side, shape)
+        try:
+            source = read_benchmark(dataset, Path(data_dir).expanduser(), max_side, shape)
+        except BadInput as error:
+            hint = f"; for your own folder of that name, write ./{dataset}" if path.is_dir() else ""
+            raise BadInput(f"{error}{hint}") from None
     elif not dataset or not path.exists():
         raise BadInput(f"{dataset!r} is not a folder, an .npz file or one of {', '.join(BENCHMARKS)}")
     elif path.is_dir():
@@ -361,8 +365,6 @@ def download(name: str, data_dir: Path) -> None:
         "svhn": f"train_32x32.mat and test_32x32.mat in {data_dir}",
     }.get(name, f"its folders of images in {data_dir / name}")
     advice = f"put {place}, or arrays in {data_dir / name}.npz"
-    if Path(name).is_dir():
-        advice += f"; for your own folder of that name, write ./{name}"
     if "imagenet" in name:
         raise BadInput(f"{name} cannot be downloaded: {advice}")
     if name == "svhn" and not importlib.util.find_spec("scipy"):

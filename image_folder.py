@@ -248,6 +248,9 @@ def read_images(root: Path, names: list[str], shape: tuple[int, ...]) -> Decoded
     """The files `names` inside `root`, in that order and at `shape` (C, H, W), from the cache where it is current."""
     root = root.resolve()
     stamps = {name: stamp(f"{root}/{name}") for name in names}
+    if len(names) == 1 and not isinstance(pixels := decode(root / names[0], shape), str):
+        # Asking about one image must not displace the cache of the folder that it is in.
+        return Decoded(np.stack([pixels]), names, {}, zlib.crc32(pixels.data), str(root), stamps)
     path = cache_dir() / "images" / hashlib.sha256(ascii((str(root), shape, CACHE_VERSION)).encode()).hexdigest()[:32]
     path.parent.mkdir(mode=0o700, exist_ok=True)
     for attempt in range(3):  # another process may replace the file between our write and our read
