@@ -7,6 +7,7 @@ import re
 import sys
 import unicodedata
 import warnings
+import zipfile
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -64,19 +65,20 @@ class Split:
 
 @dataclass
 class Data:
+    all: Split  # train, then test: they are slices of it
     train: Split
     test: Split  # N = 0 when there is none
     classes: list[str]  # empty when nothing is labelled
     skipped: list[tuple[str, str]]  # name and reason of each image that could not be read
     fingerprint: str  # of pixels, names and labels
-    pixels_fingerprint: str  # the same without labels
 
 
 @dataclass
 class Source:
     """What a folder and an .npz file have in common, before the labels become numbers."""
 
-    x: list[np.ndarray]  # train and test, each N×H×W×C or N×D
+    x: np.ndarray  # N×H×W×C or N×D: train, then test
+    n_train: int
     names: list[str]  # train, then test
     labels: list[str]  # "" for none
     classes: list[str]  # empty unless the source fixes their order
@@ -87,6 +89,27 @@ class Source:
 def is_benchmark(dataset: str) -> bool:
     """`eurosat` is the benchmark; `eurosat/` and `./eurosat` are a folder."""
     return dataset in BENCHMARKS
+
+
+def kind(dataset: str) -> str:
+    """What decides the default preset, without reading the data: "glyphs" (arrays of small grey images, such as the
+    digits), "benchmark", "table" (of embeddings) or "photos"."""
+    if is_benchmark(dataset):
+        return "glyphs" if dataset == "digits" else "benchmark"
+    try:
+        with zipfile.ZipFile(Path(dataset).expanduser()) as archive, archive.open("train_x.npy") as member:
+            np.lib.format.read_magic(member)
+            shape = np.lib.format.read_array_header_1_0(member)[0]
+    except Exception:  # a folder; or a fault, which `load` will name
+        return "photos"
+    if len(shape) == 2:
+        return "table"
+    return "glyphs" if shape[3:] in ((), (1,)) and max(shape[1:], default=0) <= 32 else "photos"
+
+
+def may_flip(dataset: str) -> bool:
+    """A mirrored digit or letter is another one, or none."""
+    return dataset != "svhn" and kind(dataset) != "glyphs"
 
 
 def load(
@@ -147,11 +170,11 @@ def number_labels(source: Source) -> Data:
     number = {label: i for i, label in enumerate(classes)} | {"": -1}
     y = torch.tensor([number[label] for label in source.labels], dtype=torch.int64)
     with warnings.catch_warnings(action="ignore"):  # a cache larger than memory is read-only
-        train, test = (torch.from_numpy(x.transpose(0, 3, 1, 2) if x.ndim == 4 else x) for x in source.x)
-    n = len(train)
-    pixels = digest(source.checksum, train.shape, source.names)
-    splits = Split(train, y[:n], source.names[:n]), Split(test, y[n:], source.names[n:])
-    return Data(*splits, classes, list(source.skipped.items()), digest(pixels, classes, source.labels), pixels)
+        x = torch.from_numpy(source.x.transpose(0, 3, 1, 2) if source.x.ndim == 4 else source.x)
+    parts = slice(None), slice(source.n_train), slice(source.n_train, None)
+    every, train, test = (Split(x[part], y[part], source.names[part]) for part in parts)
+    fingerprint = digest(source.checksum, train.x.shape, source.names, classes, source.labels)
+    return Data(every, train, test, classes, list(source.skipped.items()), fingerprint)
 
 
 def reasons(skipped: dict[str, str]) -> str:
@@ -202,7 +225,7 @@ def read_folder(root: Path, layout: Layout, shape: tuple[int, ...]) -> Source:
         raise BadInput(f"no image in {root} can be read: {reasons(images.skipped)}")
     n = sum(not layout[name][0] for name in images.names) or len(images.names)  # a lone test/ is held out from nothing
     labels = [layout[name][1] for name in images.names]
-    return Source([images.pixels[:n], images.pixels[n:]], images.names, labels, [], images.skipped, images.checksum)
+    return Source(images.pixels, n, images.names, labels, [], images.skipped, images.checksum)
 
 
 # Arrays
@@ -291,9 +314,10 @@ def read_npz(path: Path, max_side: int, shape: tuple[int, ...] | None) -> Source
         raise BadInput(f"the model takes {wanted}, but {path} holds {held}")
     if not shape and len(own) == 3 and max(own[1:]) > max_side:
         shape = (own[0], *(max(1, round(side * max_side / max(own[1:]))) for side in own[1:]))
+    x = np.concatenate([train, test]) if len(test) else train
     if shape and shape != own:
-        train, test = resized(train, shape), resized(test, shape)
-    return Source([train, test], names, labels, classes, {}, zlib.crc32(test.data, zlib.crc32(train.data)))
+        x = resized(x, shape)
+    return Source(x, len(train), names, labels, classes, {}, zlib.crc32(x.data))
 
 
 def resized(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""What a finished run leaves for people: the CSV of answers, contact sheets, and every image's features."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fast_path
+from csv_files import atomic, write_csv
+from image_data import Data
+
+COLUMNS, TILE, MOST_SHEETS = 12, 96, 100
+
+
+def write_answers(path: Path, data: Data, columns: Mapping[str, Sequence[object] | Tensor]) -> None:
+    """A row for every image, train then test. The images that could not be read are listed in skipped.csv."""
+    if fast_path.rank() > 0:
+        return
+    cells = [
+        (c.double().round(decimals=4) if c.is_floating_point() else c).tolist() if isinstance(c, Tensor) else c
+        for c in columns.values()
+    ]
+    write_csv(path, ["image", *columns], zip(data.all.names, *cells, strict=True))
+    if data.skipped:
+        write_csv(path.with_name("skipped.csv"), ["image", "reason"], data.skipped)
+
+
+def write_features(folder: Path, data: Data, features: Tensor) -> None:
+    """features.npz is itself a --dataset. eval_cluster.py and plot_run.py need nothing else of the model."""
+    if fast_path.rank() == 0:
+        x, n = features.half().cpu().numpy(), len(data.train.y)
+        labels = {"train_y": data.train.y.numpy(), "test_y": data.test.y.numpy(), "classes": np.array(data.classes, str)}
+        with atomic(folder / "features.npz") as file:
+            np.savez(file, train_x=x[:n], test_x=x[n:], allow_pickle=False, **labels)
+
+
+def write_sheets(folder: Path, data: Data, groups: Tensor, names: Sequence[str], confidence: Tensor) -> None:
+    """For each class or cluster, a sheet with its surest images above a gap and its least sure ones below."""
+    order = confidence.argsort(descending=True, stable=True)
+    for group, name in enumerate(names[:MOST_SHEETS]):
+        members = order[groups[order] == group].tolist()
+        surest, others = members[: 3 * COLUMNS], members[3 * COLUMNS :]
+        safe = re.sub(r"[^\w-]+", "_", name)[:50]  # a label is the user's text, and may hold a slash
+        write_sheet(folder, f"{group}-{safe}".removesuffix(f"-{group}"), data, surest, others[-COLUMNS:])
+
+
+def write_extremes(folder: Path, name: str, data: Data, score: Tensor) -> None:
+    """One sheet of the images with the highest score, highest first."""
+    write_sheet(folder, name, data, score.argsort(descending=True, stable=True)[: 4 * COLUMNS].tolist())
+
+
+def write_sheet(folder: Path, name: str, data: Data, *blocks: list[int]) -> None:
+    if fast_path.rank() > 0 or data.train.x.ndim != 4 or not blocks[0]:
+        return
+    from torchvision.transforms.functional import to_pil_image
+    from torchvision.utils import make_grid
+
+    height, width = data.all.x.shape[2:]
+    scale = min(2, TILE / max(height, width))
+    size = (math.ceil(height * scale), math.ceil(width * scale))
+    grids = []
+    for rows in filter(None, blocks):
+        tiles = F.interpolate(data.all.x[rows].float(), size, mode="bilinear", antialias=True).round().byte()
+        tiles = F.pad(tiles, (0, 0, 0, 0, 0, 0, 0, -len(tiles) % COLUMNS), value=255)
+        grids.append(F.pad(make_grid(tiles, COLUMNS, pad_value=255), (0, 0, 16 * bool(grids), 0), value=255))
+    (folder / "sheets").mkdir(exist_ok=True)
+    with atomic(folder / "sheets" / f"{name}.png") as file:
+        to_pil_image(torch.cat(grids, 1)).save(file, "png", compress_level=1)
