@@ -58,6 +58,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, doc: str | None, presets: Mapping[str, Row]) -> None:
         super().__init__(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        self.typed: dict[str, Any] = {}
         add = self.add_argument_group("data and run").add_argument
         add("--dataset", default="digits", metavar="NAME|PATH", help="digits, a benchmark's name, a folder or an .npz")
         add("--labels", metavar="FILE.csv", help="image names and labels, for a folder")
@@ -78,11 +79,12 @@ class Parser(argparse.ArgumentParser):
     def given(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """The settings that the user typed, and no defaults."""
         unset = argparse.Namespace(**{action.dest: ... for action in self._actions})
-        return {name: value for name, value in vars(self.parse_args(argv, unset)).items() if value is not ...}
+        self.typed = {name: value for name, value in vars(self.parse_args(argv, unset)).items() if value is not ...}
+        return self.typed
 
     def resolve(self, *rows: Row) -> argparse.Namespace:
         """The defaults, overridden by each row in turn."""
-        settings = vars(self.parse_args([]))
+        settings = vars(self.parse_args([])) | {"typed": self.typed}
         for row in rows:
             settings |= row
         return argparse.Namespace(**settings)

@@ -22,10 +22,14 @@ Module = TypeVar("Module", bound=nn.Module)
 LONG_RUN = 20_000  # steps from which compiling repays its minute
 
 
+def is_gpu(name: str) -> bool:
+    return torch.cuda.is_available() if name == "auto" else name != "cpu"
+
+
 def start(name: str) -> torch.device:
     """Pick the device and, under torchrun, join the other ranks."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if is_gpu(name) else "cpu"
     kind, _, index = name.partition(":")
     index = index or os.environ.get("LOCAL_RANK", "0")
     if name == "cpu":
@@ -136,8 +140,6 @@ def batches(rows: Tensor, size: int, key: tuple[int, ...], start: int = 0) -> It
 
     The order depends on `key` alone, so a resumed run and every rank see the same one.
     """
-    if size % world_size():
-        raise BadInput(f"a batch of {size} does not divide among {world_size()} processes")
     passes = math.ceil(256 * size / len(rows))  # shuffled together, to copy to the device only now and then
     per_block = passes * len(rows) // size
     for block in itertools.count(start // per_block):
@@ -148,9 +150,13 @@ def batches(rows: Tensor, size: int, key: tuple[int, ...], start: int = 0) -> It
 
 
 @torch.no_grad()
-def infer(function: Callable[[Tensor], Tensor], x: Tensor, device: torch.device) -> Tensor:
-    """function(x) in fp32, a chunk at a time. The ranks share the work, and each gets the whole result."""
-    size = max(1, min(4096, (2**21 if device.type == "cuda" else 2**17) // math.prod(x.shape[2:])))
+def infer(function: Callable[[Tensor], Tensor], x: Tensor, device: torch.device, width: int = 1) -> Tensor:
+    """function(x) in fp32, a chunk at a time. The ranks share the work, and each gets the whole result.
+
+    Chunks are smaller for larger images, and by `width` for a function that works on that many copies of each row.
+    """
+    cost = width * (math.prod(x.shape[2:]) if x.ndim == 4 else 8)
+    size = max(1, min(4096, (2**21 if device.type == "cuda" else 2**17) // cost))
     share = math.ceil(len(x) / world_size())
     first = min(rank() * share, len(x) - share)  # equal shares: the last ones may overlap
     result = None
@@ -177,6 +183,13 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def check_batches(*sizes: int) -> None:
+    """Batch sizes are global, so each rank takes an equal share."""
+    for size in sizes:
+        if size % world_size():
+            raise BadInput(f"a batch of {size} does not divide among {world_size()} processes")
 
 
 def gather(x: Tensor) -> Tensor:

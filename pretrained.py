@@ -17,7 +17,10 @@ import run_dir
 import wrn
 from command_line import BadInput, Parser, number
 
-HUB = {"dinov2-small": "facebook/dinov2-small", "resnet18": "timm/resnet18.a1_in1k"}
+HUB = {  # the repository on huggingface.co, and how its file's SHA-256 starts
+    "dinov2-small": ("facebook/dinov2-small", "1051e25b2ed69dda"),
+    "resnet18": ("timm/resnet18.a1_in1k", "1d92fca7bc193135"),
+}
 # Where projects keep the trained encoder. Its momentum twin lies under another prefix, and is passed over.
 PREFIXES = ("encoder_q.net.", "encoder_q.", "base_encoder.", "backbone.", "")
 DEMO_LAYERS = {"0": "conv1", "1": "bn1", "3": "layer1", "4": "layer2", "5": "layer3", "6": "layer4"}
@@ -34,6 +37,8 @@ def add_flags(parser: Parser, encoder: str, *weights_aliases: str) -> None:
 
 def encoder_for(args: argparse.Namespace, shape: Sequence[int]) -> wrn.Encoder:
     """The encoder that the flags ask for, for images of this shape. Its name is written back into `args`."""
+    if len(shape) == 1:
+        raise BadInput(f"{args.dataset} is a table of embeddings, and training an encoder takes images")
     if args.resume and (Path(args.resume) / "checkpoint.pt").exists():
         encoder = from_checkpoint(run_dir.read_checkpoint(args.resume, None))
     elif args.weights == "none":
@@ -50,19 +55,21 @@ def encoder_for(args: argparse.Namespace, shape: Sequence[int]) -> wrn.Encoder:
 
 def input_side(shape: Sequence[int]) -> int:
     """The side at which an encoder that was pretrained on photos sees images of this shape."""
-    return 112 if max(shape[1:]) <= 112 else 224
+    return min(224, max(84, 14 * round(1.3 * max(shape[1:]) / 14)))  # a little enlarged, in whole DINOv2 patches
 
 
 def download(name: str) -> Path:
     if name not in HUB:
         raise BadInput(f"only {' and '.join(HUB)} have weights to download; for {name}, add --weights FILE or none")
-    url = f"https://huggingface.co/{HUB[name]}/resolve/main/pytorch_model.bin"
-    path = Path(torch.hub.get_dir()) / "checkpoints" / f"{HUB[name].replace('/', '--')}.bin"
+    repository, sha256 = HUB[name]
+    url = f"https://huggingface.co/{repository}/resolve/main/pytorch_model.bin"
+    path = Path(torch.hub.get_dir()) / "checkpoints" / f"{repository.replace('/', '--')}.bin"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            torch.hub.download_url_to_file(url, str(path), progress=sys.stderr.isatty())
-        except (OSError, http.client.HTTPException) as error:
+            # The hash pins the weights, and keeps a download that was cut off out of the cache.
+            torch.hub.download_url_to_file(url, str(path), sha256, progress=sys.stderr.isatty())
+        except (OSError, RuntimeError, http.client.HTTPException) as error:
             raise BadInput(
                 f"could not download {url} ({error}). Pass a copy as --weights FILE, try --encoder "
                 f"{next(other for other in HUB if other != name)}, or train from scratch with --weights none"
@@ -75,7 +82,7 @@ def from_checkpoint(checkpoint: dict[str, Any]) -> wrn.Encoder:
     if not checkpoint.get("encoder"):
         raise BadInput("that run was trained on embeddings, so it has no encoder")
     encoder = wrn.Encoder(**checkpoint["encoder"]["spec"])
-    encoder.load_state_dict(checkpoint["encoder"]["weights"])
+    run_dir.restore(encoder, checkpoint["encoder"]["weights"])
     return encoder
 
 
@@ -84,16 +91,22 @@ def from_file(path: Path, shape: Sequence[int], args: argparse.Namespace) -> wrn
     content = run_dir.read_tensors(path)
     if "script" in content:
         run_dir.check_origin(content, path, None)
+        if args.stem or args.stats or args.encoder_size:
+            raise BadInput(f"{path} says how its encoder is built, so leave out --stem, --stats and --encoder-size")
         return from_checkpoint(content)
     content = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
     weights = {str(name).replace("module.", ""): t for name, t in content.items() if isinstance(t, Tensor)}
     if "embeddings.cls_token" in weights:
         side = args.encoder_size or input_side(shape)
-        encoder = wrn.Encoder("dinov2-small", side=side, stats="imagenet")
+        encoder = wrn.Encoder("dinov2-small", side=side, stats=args.stats or "imagenet")
+        for name, t in weights.items():
+            foreign = "register" in name or name.startswith("encoder.layer.12.") or t.shape[-1] not in (14, 384, 1536)
+            if foreign and not name.startswith("classifier"):
+                raise BadInput(f"{path} does not fit dinov2-small, which has no {name} of shape {tuple(t.shape)}")
         try:
             weights = dinov2_layout(weights, side)
-        except KeyError as error:
-            raise BadInput(f"{path} is not a whole dinov2-small: it lacks {error}") from None
+        except (KeyError, RuntimeError) as error:
+            raise BadInput(f"{path} is not a whole dinov2-small: it lacks or misshapes {error}") from None
     else:
         weights = resnet_layout(weights, path)
         name = "resnet50" if "layer1.0.conv3.weight" in weights else "resnet18"
@@ -134,7 +147,8 @@ def dinov2_layout(weights: dict[str, Tensor], side: int) -> dict[str, Tensor]:
     positions = weights["embeddings.position_embeddings"].float()
     grid = positions[:, 1:].unflatten(1, (math.isqrt(positions.shape[1] - 1), -1)).permute(0, 3, 1, 2)
     grid = F.interpolate(grid, size=side // 14, mode="bicubic").flatten(2).transpose(1, 2)
-    new = {"class_token": weights["embeddings.cls_token"], "encoder.pos_embedding": torch.cat([positions[:, :1], grid], 1)}
+    new = {"encoder.pos_embedding": torch.cat([positions[:, :1], grid], 1)}
+    new["class_token"] = weights["embeddings.cls_token"]
     for part in ("weight", "bias"):
         new[f"conv_proj.{part}"] = weights[f"embeddings.patch_embeddings.projection.{part}"]
         new[f"encoder.ln.{part}"] = weights[f"layernorm.{part}"]

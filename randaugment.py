@@ -46,7 +46,7 @@ def deal(n: int, hands: int, device: torch.device) -> Tensor:
 
 def plain(x: Tensor) -> Tensor:
     """The view that changes nothing."""
-    return x.float().div_(255)
+    return x / 255
 
 
 def grey(x: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ def affine(
     mode: str = "nearest",
 ) -> Tensor:
     """Turn, shear and zoom about the centre, and shift by a share of the side. Black fills the gaps."""
-    cos, sin = (1, 0) if degrees is None else (degrees.deg2rad().cos() / zoom, degrees.deg2rad().sin() / zoom)
+    cos, sin = (1 / zoom, 0) if degrees is None else (degrees.deg2rad().cos() / zoom, degrees.deg2rad().sin() / zoom)
     aspect = x.shape[2] / x.shape[3]
     rows = ((shear[1] + sin) / aspect, cos, 2 * shift[1])
     return warp(x, rows, (cos, (shear[0] - sin) * aspect, 2 * shift[0]), mode, "zeros")
@@ -214,9 +214,9 @@ def weak(x: Tensor, flip: bool) -> Tensor:
     return plain(x)
 
 
-def strong(x: Tensor, flip: bool) -> Tensor:
+def strong(x: Tensor, flip: bool, cutout: float = 0.5) -> Tensor:
     """FixMatch's strong view: the weak one, two rounds of RandAugment, and a grey Cutout of half the side."""
-    side = torch.full((len(x),), min(x.shape[2:]) // 2, dtype=torch.float32, device=x.device)
+    side = torch.full((len(x),), min(x.shape[2:]) * cutout, device=x.device)
     return erase(rand_augment(weak(x, flip), rounds=2, p_half=True, reach=0.3), side, side, 0.5)
 
 

@@ -13,6 +13,8 @@ from torch import Tensor
 import fast_path
 from csv_files import atomic, write_csv
 from image_data import Data
+from label_split import LabelSplit
+from run_dir import say
 
 COLUMNS, TILE, MOST_SHEETS = 12, 96, 100
 
@@ -28,6 +30,26 @@ def write_answers(path: Path, data: Data, columns: Mapping[str, Sequence[object]
     write_csv(path, ["image", *columns], zip(data.all.names, *cells, strict=True))
     if data.skipped:
         write_csv(path.with_name("skipped.csv"), ["image", "reason"], data.skipped)
+
+
+def write_scores(folder: Path, data: Data, split: LabelSplit, label: Tensor) -> None:
+    """classes.csv, ProMatch's Figure 4, and a last line that says how accurate the labels are, if that can be known."""
+    rows, source = split.test, "test images" if (data.test.y >= 0).any() else "images whose labels were hidden"
+    if not len(rows):
+        rows, source = split.val, "labelled images that were held out"
+    if not len(rows):
+        say("The accuracy cannot be known: every label was used for training. Hold some out with --n-val N.")
+        return
+    guess, y, n = label[rows], data.all.y[rows], len(rows)
+    right, called, support = (t.bincount(minlength=len(data.classes)).double() for t in (y[guess == y], guess, y))
+    scores = torch.stack([right / called, right / support, 2 * right / (called + support)]).nan_to_num(0)
+    if fast_path.rank() == 0:
+        table = zip(data.classes, *scores.round(decimals=4).tolist(), support.long().tolist(), strict=True)
+        write_csv(folder / "classes.csv", ["class", "precision", "recall", "f1", "support"], table)
+    hits = float(right.sum())
+    centre, reach = (hits + 1.92) / (n + 3.84), 1.96 * math.sqrt(hits * (n - hits) / n + 0.96) / (n + 3.84)  # Wilson's
+    interval = f"95% interval {max(0, centre - reach):.1%} to {min(1, centre + reach):.1%}"
+    say(f"Accuracy {hits / n:.1%} on {n:,} {source} ({interval}); balanced {scores[1, support > 0].mean():.1%}.")
 
 
 def write_features(folder: Path, data: Data, features: Tensor) -> None:

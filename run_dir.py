@@ -100,8 +100,19 @@ def read_checkpoint(folder: str | Path, script: str | None) -> dict[str, Any]:
     return checkpoint
 
 
+def restore(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise BadInput(f"the checkpoint does not fit its settings: {' '.join(str(error).split())[:300]}") from None
+
+
 def stored_settings(script: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the run that --resume names. A flag that disagrees with them is refused."""
+    """The settings of the run that --resume names; a flag that disagrees with them is refused. For a new run there
+    are none, and its --out must be free."""
+    if "resume" not in given:
+        check_out(given.get("out"))
+        return {}
     path = Path(given["resume"]) / "config.json"
     if not path.is_file():
         raise BadInput(f"{given['resume']} holds no run to resume: it has no config.json")
@@ -112,8 +123,8 @@ def stored_settings(script: str, given: Mapping[str, Any]) -> dict[str, Any]:
     check_origin(stored, path, script)
     stored["out"] = given["resume"]
     for name, value in given.items():
-        same = Path(value or "").resolve() == path.parent.resolve() if name == "out" else value == stored.get(name)
-        if name not in MOVABLE and not same:
+        same = value in (stored.get(name), stored.get("typed", {}).get(name))
+        if not (same or name in MOVABLE or (name == "out" and Path(value).resolve() == path.parent.resolve())):
             flag = "--" + name.replace("_", "-")
             raise BadInput(f"{flag} {value} conflicts with the run in {path.parent}, which has {stored.get(name)}")
     if stored["device"] != "cpu" and not torch.cuda.is_available():
@@ -196,12 +207,9 @@ class Run:
         return read_checkpoint(self.path, str(self.about["script"])) if exists else None
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
-        try:
-            self.model.load_state_dict(checkpoint["model"])
-            for optimiser, state in zip(self.optimisers, checkpoint["optimisers"], strict=True):
-                optimiser.load_state_dict(state)
-        except (RuntimeError, KeyError, ValueError):
-            raise BadInput(f"the checkpoint.pt in {self.path} does not belong to its config.json") from None
+        restore(self.model, checkpoint["model"])
+        for optimiser, state in zip(self.optimisers, checkpoint["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
         self.step, self.rows, self.names, self.summed = (checkpoint[key] for key in ("step", "rows", "names", "summed"))
         self.sums = checkpoint["sums"].to(self.device)
         self.began -= checkpoint["seconds"]

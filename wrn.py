@@ -93,14 +93,28 @@ def resnet(name: str, stem: str) -> nn.Module:
     return net
 
 
-def dinov2_small(side: int) -> nn.Module:
-    import torchvision
+class Dinov2(nn.Module):
+    """DINOv2-small on torchvision's ViT. Its features are the class token and the mean patch token of blocks 3, 6 and
+    9. Those describe texture, which the class token has dropped, and much improve on images that show no object."""
 
-    if side % 14:
-        raise BadInput(f"DINOv2 takes images whose side is a multiple of 14, not {side}")
-    net = torchvision.models.VisionTransformer(side, 14, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536)
-    net.heads = nn.Identity()
-    return net
+    def __init__(self, side: int) -> None:
+        import torchvision
+
+        super().__init__()
+        if side % 14:
+            raise BadInput(f"DINOv2 takes images whose side is a multiple of 14, not {side}")
+        vit = torchvision.models.VisionTransformer(side, 14, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536)
+        self.conv_proj, self.class_token, self.encoder = vit.conv_proj, vit.class_token, vit.encoder
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = self.conv_proj(x).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.class_token.expand(len(x), -1, -1), patches], 1) + self.encoder.pos_embedding
+        textures = []
+        for number, block in enumerate(self.encoder.layers, 1):
+            tokens = block(tokens)
+            if number in (3, 6, 9):
+                textures.append(self.encoder.ln(tokens[:, 1:]).mean(1))
+        return torch.cat([self.encoder.ln(tokens[:, 0]), *textures], 1)
 
 
 class Encoder(nn.Module):
@@ -111,6 +125,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    emphasis: Tensor  # (dim,) how much each feature should count in a distance
 
     def __init__(self, name: str, channels: int = 3, stem: str = "3x3", side: int = 0, stats: str = "cifar") -> None:
         super().__init__()
@@ -124,11 +139,13 @@ class Encoder(nn.Module):
         elif name in ("resnet18", "resnet34", "resnet50"):
             self.net, self.dim, channels = resnet(name, stem), 2048 if name == "resnet50" else 512, 3
         elif name == "dinov2-small":
-            self.net, self.dim, channels = dinov2_small(side), 384, 3
+            self.net, self.dim, channels = Dinov2(side), 4 * 384, 3
         else:
             raise BadInput(f"unknown --encoder {name}: choose {NAMES}")
         for buffer, values in zip(("mean", "std"), STATISTICS[stats], strict=True):
             self.register_buffer(buffer, torch.tensor(values[:channels]).view(-1, 1, 1))
+        texture = (torch.arange(self.dim) >= 384) & (name == "dinov2-small")
+        self.register_buffer("emphasis", torch.where(texture, 0.3, 1), persistent=False)
 
     def check(self, shape: Sequence[int]) -> None:
         """Refuse images of a shape (C, H, W) that this encoder cannot take."""

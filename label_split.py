@@ -1,0 +1,76 @@
+"""Which labels a semi-supervised run may see. The split follows from the seed alone, so all ranks have the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import fast_path
+from command_line import BadInput
+from csv_files import write_csv
+from image_data import Data
+
+MOST_CLASSES = 2000  # the prediction queues grow with the square of this
+
+
+@dataclass
+class LabelSplit:
+    """Rows of `Data.all`."""
+
+    labelled: Tensor
+    unlabelled: Tensor
+    val: Tensor
+    test: Tensor  # the labelled test images; without any, the training images whose labels are hidden
+
+    def __str__(self) -> str:
+        return f"{len(self.labelled):,} labelled and {len(self.unlabelled):,} unlabelled images"
+
+    def write(self, path: Path, data: Data) -> None:
+        roles = dict.fromkeys(range(len(data.train.y)), "unlabelled")
+        roles |= dict.fromkeys(self.labelled.tolist(), "labelled") | dict.fromkeys(self.val.tolist(), "val")
+        if fast_path.rank() == 0:
+            write_csv(path, ["image", "role"], [(name, roles.get(i, "test")) for i, name in enumerate(data.all.names)])
+
+
+def draw(data: Data, n_labels: int | None, n_val: int | None, seed: int) -> LabelSplit:
+    """Hold out `n_val` labels, then draw `n_labels` (default: all the rest) as equally from the classes as they allow.
+
+    By default a fifth is held out when nothing else could measure the accuracy and a class has 20 labels on average.
+    """
+    y, n_train = data.all.y, len(data.train.y)
+    rows = torch.randperm(n_train, generator=torch.Generator().manual_seed(seed))
+    rows = rows[y[rows] >= 0]
+    sizes, test = y[rows].bincount(), n_train + (data.test.y >= 0).nonzero()[:, 0]
+    n_classes = int((sizes > 0).sum())
+    if n_classes < 2:
+        advice = "sort some images into class folders, pass --labels FILE.csv, or group them with pec_cdc.py"
+        raise BadInput(f"training needs labels of two classes or more, and there are {n_classes}: {advice}")
+    if len(data.classes) > MOST_CLASSES:
+        raise BadInput(f"there are {len(data.classes):,} classes; the most is {MOST_CLASSES:,}")
+    if n_val is None:
+        n_val = len(rows) // 5 if n_labels is None and not len(test) and len(rows) >= 20 * n_classes else 0
+    n_labels = n_labels or max(len(rows) - n_val, n_classes)
+    if n_labels < n_classes:
+        raise BadInput(f"--n-labels {n_labels} is fewer than the {n_classes} classes")
+    if n_labels + n_val > len(rows):
+        wanted = f"--n-labels {n_labels}" + f" with --n-val {n_val}" * (n_val > 0)
+        raise BadInput(f"{wanted} is more than the {len(rows):,} labelled training images")
+
+    rows = rows[y[rows].argsort(stable=True)]
+    turn = torch.arange(len(rows)) - (sizes.cumsum(0) - sizes)[y[rows]]  # 0 for a class's first image, 1 for its next
+    # Validation takes the same share of every class, from its end, and never its first image.
+    from_end = torch.where(turn > 0, (turn + 0.5) / sizes[y[rows]], 0).argsort(descending=True, stable=True)
+    val, rest = rows[from_end[:n_val]], from_end[n_val:].sort().values
+    rest = rows[rest[turn[rest].argsort(stable=True)]]
+    labelled, hidden = rest[:n_labels], rest[n_labels:]
+    free = torch.ones(n_train, dtype=torch.bool).index_fill(0, val, False)
+    if free.sum() >= 2 * n_labels:  # else the few unlabelled images would fill every batch, so the labelled join them
+        free[labelled] = False
+    return LabelSplit(labelled, free.nonzero()[:, 0], val, test if len(test) else hidden.sort().values)
+
+
+def even_out(rows: Tensor, y: Tensor) -> Tensor:
+    """Repeat the rows of the smaller classes until all classes have about as many."""
+    sizes = y[rows].bincount()
+    return rows.repeat_interleave((sizes.max() / sizes[y[rows]]).round().long())

@@ -1,0 +1,494 @@
+"""PEC-CDC: cluster images without labels, selecting pseudo-labels by how well per-cluster students predict a teacher.
+
+    python moco.py --out A && python pec_cdc.py --moco-ckpt A/checkpoint.pt   # the digits, on a laptop
+    python pec_cdc.py --dataset photos/ --n-clusters 5                        # your own images, or embeddings.npz
+    python pec_cdc.py --predict RUN --dataset new_photos/
+    python pec_cdc.py --dataset cifar100 --moco-ckpt moco.pt                  # the paper's experiment
+
+Equations and lines are numbered as in Li's "PEC-CDC" (PLoS One, 2026) and its Algorithm 1; see docs/pec-cdc.md.
+Shapes: N images in all, B in a batch, C clusters, D features, k neighbours.
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import embeddings
+import eval_cluster
+import fast_path
+import image_data
+import neighbours
+import optimisers
+import pretrained
+import randaugment
+import reports
+import run_dir
+import wrn
+from command_line import BadInput, Parser, Row, command, count, fraction, number, positive, switch
+
+# fmt: off
+VARIANTS = {  # who assigns the clusters, and whose confidence selects the pseudo-labels
+    "pec-cdc":        ("head",     "students"),     # the paper
+    "cdc":            ("head",     "calibration"),  # its Table 8
+    "pec-clu-cdc":    ("students", "calibration"),  # its Table 8
+    "pec-neighbours": ("head",     "neighbours"),   # ours
+}
+OURS = dict(variant="pec-neighbours", lr=2e-3, epochs=12, anneal=True)
+PRESETS: dict[str, Row] = {
+    # The paper's settings, and CDC's where it is silent. The flags' defaults hold them.
+    "cifar10":   dict(),
+    "cifar100":  dict(encoder_lr=1e-5),
+    "cifar20":   dict(encoder_lr=1e-5, mini_clusters=40),
+    # Ours.
+    "digits":    dict(OURS, epochs=20, batch=128, optimiser="muon", encoder_lr=3e-3, view="strokes", min_area=0.5),
+    "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True),
+    "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
+}
+# fmt: on
+
+
+def make_parser() -> Parser:
+    parser = Parser(__doc__, PRESETS)
+    pretrained.add_flags(parser, "resnet18", "--moco-ckpt")
+    add = parser.add_argument_group("PEC-CDC").add_argument
+    add("--predict", metavar="DIR", help="assign --dataset to this run's clusters")
+    add("--n-clusters", type=number(int, 2, 2000, "2 to 2,000"), help="C (default: the number of classes, if known)")
+    add("--variant", choices=list(VARIANTS), default="pec-cdc", help="see VARIANTS in the script")
+    add("--alpha", type=positive, help="α of Eq. 6 (default: from the errors' scale, each epoch)")
+    add("--label-noise", type=fraction, default=0.0, help="share of the pseudo-labels to make wrong (Table 7)")
+    add("--neighbours", type=count, default=15, help="k, at most: for the warm start and for pec-neighbours")
+    add("--balance", type=fraction, default=0.5, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
+    add("--mini-clusters", type=count, default=500, help="CDC's calibration: k-means centres per 1,000 images")
+    add("--view", choices=["cdc", "strokes"], default="cdc", help="the augmentation: for photos or for handwriting")
+    add("--min-area", type=fraction, default=0.08, help="the smallest crop, as a share of the image")
+    add("--x", type=eval, default={})
+    add = parser.add_argument_group("optimisation").add_argument
+    add("--freeze", action=switch, default=False, help="embed each image once, and train the heads alone")
+    add("--epochs", type=count, default=100, help="rounds of selecting and training")
+    add("--batch", type=number(int, 2, 2**20, "2 or more"), default=256, help="images a step")
+    add("--optimiser", choices=optimisers.NAMES, default="adamw", help="without weight decay")
+    add("--lr", type=positive, default=1e-4, help="the heads' and the students' learning rate")
+    add("--encoder-lr", type=positive, default=5e-5, help="the encoder's")
+    add("--anneal", action=switch, default=False, help="lower the rates over the last third of the run")
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = make_parser()
+    given = parser.given(argv)
+    if stored := run_dir.stored_settings("pec_cdc", given):
+        return parser.resolve(stored)
+    dataset = given.get("dataset", "digits")
+    kind = image_data.kind(dataset)
+    if kind == "benchmark" or dataset == "digits":
+        if "weights" not in given and "predict" not in given:
+            folder = f" --data-dir {given['data_dir']}" if "data_dir" in given else ""
+            raise BadInput(
+                f"the experiment starts from a MoCo encoder. Make one with `python moco.py --dataset {dataset}{folder} "
+                "--out runs/moco`, then add `--moco-ckpt runs/moco/checkpoint.pt`"
+            )
+        usual = dataset if dataset in PRESETS else "cifar100" if "imagenet" in dataset else "cifar10"
+    elif kind == "glyphs" and given.get("weights", "hub") != "hub":
+        usual = "digits"
+    else:
+        usual = "frozen" if given.get("freeze", True) else "fine-tune"
+    preset = given.get("preset", usual)
+    facts = {"preset": preset, "flip": image_data.may_flip(dataset)}
+    return parser.resolve(facts, PRESETS[preset], {"freeze": True} if kind == "table" else {}, given)
+
+
+# ---------------------------------------------------------------- the networks
+
+
+def make_head(dim: int, n_clusters: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(dim, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, n_clusters))
+
+
+class PEC(nn.Module):
+    """A wide, frozen, random teacher h, and C narrow students g_c. Each is Linear, LayerNorm, GELU, Linear."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, dim: int, n_clusters: int, wide: int = 1024, narrow: int = 32, outputs: int = 96) -> None:
+        super().__init__()
+        layers = nn.Linear(dim, wide), nn.LayerNorm(wide), nn.GELU(), nn.Linear(wide, outputs)
+        self.teacher = nn.Sequential(*layers).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(outputs))
+        self.register_buffer("scale", torch.ones(()))
+        # The students' weights are stacked, so that one batched product runs them all.
+        self.w1 = nn.Parameter(torch.randn(n_clusters, dim, narrow) / dim**0.5)
+        self.b1 = nn.Parameter(torch.zeros(n_clusters, 1, narrow))
+        self.w2 = nn.Parameter(torch.zeros(n_clusters, narrow, outputs))
+        self.b2 = nn.Parameter(torch.zeros(n_clusters, 1, outputs))
+
+    def standardise(self, z: Tensor) -> None:
+        """Give the teacher's outputs mean 0 and variance 1 on these features."""
+        outputs = self.teacher(z)
+        self.centre.copy_(outputs.mean(0))
+        self.scale.copy_((outputs - self.centre).square().mean().sqrt().clamp(min=1e-6))
+
+    def errors(self, z: Tensor, cluster: Tensor | None = None) -> Tensor:
+        """Eq. 5, e_c = ‖g_c(z) − h(z)‖². (B, D) -> (B, C); or (B,), for each row's own `cluster` alone."""
+        students, target = [self.w1, self.b1, self.w2, self.b2], (self.teacher(z) - self.centre) / self.scale
+        if cluster is None:
+            z = z.expand(len(self.w1), -1, -1)  # C students of B rows each
+        else:
+            students = [weights.index_select(0, cluster) for weights in students]
+            z, target = z[:, None], target[:, None]  # B students of one row each
+        w1, b1, w2, b2 = students
+        hidden = F.gelu(F.layer_norm(torch.baddbmm(b1, z, w1), w1.shape[2:]))
+        errors = (torch.baddbmm(b2, hidden, w2) - target).square().sum(2)
+        return errors.T if cluster is None else errors[:, 0]
+
+
+# ---------------------------------------------------------------- the paper's equations
+
+
+def pec_logits(errors: Tensor, alpha: Tensor) -> Tensor:
+    """Eq. 6 and 7: the score is exp(−α·e), and P, its normalised form, is the softmax of these. (B, C) -> (B, C)."""
+    return -alpha * errors
+
+
+def alpha_from(errors: Tensor) -> Tensor:
+    """An α that suits the errors' scale: the median image's best student is e^1.5 times as likely as its second."""
+    best, second = errors.topk(2, largest=False).values.T
+    return 1.5 / (second - best).median().clamp(min=1e-8)
+
+
+def places(cluster: Tensor, score: Tensor, n_clusters: int) -> Tensor:
+    """Each image's place within its cluster (N,), from 0 for the highest score."""
+    order = score.argsort(descending=True, stable=True)
+    order = order[cluster[order].argsort(stable=True)]
+    sizes = cluster.bincount(minlength=n_clusters)
+    return order.argsort() - (sizes.cumsum(0) - sizes)[cluster]
+
+
+def select(cluster: Tensor, conf: Tensor, score: Tensor, n_clusters: int, capacity: int) -> Tensor:
+    """Eq. 13 to 15: M(c) = ⌊Σ conf⌋ over each cluster's K = `capacity` most confident images; keep its M(c) images
+    with the highest `score`, which in the paper is conf again. (N,) each -> mask (N,)."""
+    candidate = places(cluster, conf, n_clusters) < capacity
+    quota = cluster.bincount(conf.double() * candidate, minlength=n_clusters).floor()
+    return places(cluster, score, n_clusters) < quota[cluster]
+
+
+def clustering_loss(logits: Tensor, cluster: Tensor) -> Tensor:
+    """Eq. 16: cross-entropy of the strong views' logits (B, C) against the pseudo-labels (B,)."""
+    return F.cross_entropy(logits, cluster)
+
+
+def pec_loss(errors: Tensor, cluster: Tensor) -> Tensor:
+    """Eq. 17: the own students' errors (B,), averaged within each cluster of the batch, then over those clusters."""
+    weights = 1 / (cluster[:, None] == cluster).sum(1)
+    return (weights * errors).sum() / weights.sum()
+
+
+def calibration_loss(logits: Tensor, p: Tensor, mini_cluster: Tensor) -> Tensor:
+    """CDC's loss. The target is the mean of the clustering probabilities p (B, C) within each mini-cluster (B,);
+    the second term is smallest when the clusters are even."""
+    same = (mini_cluster[:, None] == mini_cluster).float()
+    mean = logits.softmax(1).mean(0)
+    return F.cross_entropy(logits, same @ p / same.sum(1, keepdim=True)) + torch.xlogy(mean, mean + 1e-12).sum()
+
+
+# ---------------------------------------------------------------- our additions
+
+
+def agreement(cluster: Tensor, near: Tensor) -> float:
+    """How much more often than chance an image shares its cluster (N,) with its neighbours (N, k): Cohen's κ."""
+    chance = (cluster.bincount() / len(cluster)).square().sum()
+    return float(((cluster[near] == cluster[:, None]).float().mean() - chance) / (1 - chance).clamp(min=1e-9))
+
+
+def first_partition(near: Tensor, n_clusters: int, X) -> Tensor:
+    """Spectral clustering of the neighbour graph, (N, k) -> (N,). Few eigenvectors suit uneven clusters and more suit
+    even ones, so we try several numbers of them and keep the partition that the neighbours agree with most."""
+    values, vectors = neighbours.spectrum(near, min(5 * n_clusters, n_clusters + 60))
+    candidates = []
+    for times, power in ((1, 0), (2, 4), (3, 4), (5, 8)):
+        points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
+        candidates += [neighbours.kmeans(points, n_clusters, rounds=15) for _ in range(math.ceil(80 / n_clusters))]
+    return max(candidates, key=lambda cluster: agreement(cluster, near))
+
+
+def neighbour_vote(p: Tensor, near: Tensor, sizes: Tensor) -> Tensor:
+    """Average p (N, C) over each image's neighbours (N, k), then rescale it toward these cluster sizes (Sinkhorn)."""
+    p = F.embedding_bag(near, p, mode="mean").clamp_(min=1e-12)
+    for _ in range(10):
+        p.mul_(sizes / p.sum(0)).div_(p.sum(1, keepdim=True))
+    return p
+
+
+def corrupt(cluster: Tensor, share: float, n_clusters: int) -> Tensor:
+    """Table 7: give this share of the images a wrong cluster."""
+    wrong = (cluster + torch.randint_like(cluster, 1, n_clusters)) % n_clusters
+    return torch.where(torch.randperm(len(cluster), device=cluster.device) < share * len(cluster), wrong, cluster)
+
+
+# ---------------------------------------------------------------- Algorithm 1
+
+
+class PECCDC(nn.Module):
+    """The encoder, the heads, and the current pseudo-labels."""
+
+    alpha: Tensor
+    typical_error: Tensor  # the median image's smallest error: the unit of novelty
+    start_sizes: Tensor  # (C,)
+    pseudo_label: Tensor  # (N,), -1 for an image that is not selected
+    assigned: Tensor  # (N,), the last epoch's answer
+
+    def __init__(self, args: argparse.Namespace, encoder: wrn.Encoder | None, n: int, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.args, self.shape, (self.assigner, self.selector) = args, tuple(shape), VARIANTS[args.variant]
+        self.encoder, self.whiten = encoder, neighbours.Whitener(encoder.dim if encoder else shape[0])
+        self.head, self.calibration = (make_head(self.whiten.dim, args.n_clusters) for _ in range(2))
+        self.pec = PEC(self.whiten.dim, args.n_clusters)
+        self.register_buffer("alpha", torch.tensor(args.alpha or 1.0))
+        self.register_buffer("typical_error", torch.tensor(1.0))
+        self.register_buffer("start_sizes", torch.ones(args.n_clusters))
+        self.register_buffer("pseudo_label", torch.full((n,), -1))
+        self.register_buffer("assigned", torch.full((n,), -1))
+        crop = {"flip": args.flip, "min_area": args.min_area}
+        self.weak: randaugment.View = partial(randaugment.crop, **crop)
+        self.strong: randaugment.View = partial(randaugment.cdc_strong, **crop)
+        if args.view == "strokes":
+            self.weak, self.strong = partial(randaugment.weak, flip=args.flip), partial(randaugment.strokes, **crop)
+
+    def view_features(self, z: Tensor, near: Tensor) -> None:
+        """With a frozen encoder a view takes rows of z. The strong one is a random neighbour, with noise."""
+        noise = self.args.x.get("noise", 1)
+        self.weak = z.__getitem__
+        self.strong = lambda rows: torch.normal(neighbours.random_neighbour(z, near, rows), noise)
+
+    def encode(self, view: Tensor) -> Tensor:
+        """z = f(view), whitened."""
+        return self.whiten(self.encoder(view)) if self.encoder and not self.args.freeze else view
+
+    def logits(self, z: Tensor) -> Tensor:
+        return self.head(z) if self.assigner == "head" else pec_logits(self.pec.errors(z), self.alpha)
+
+    def semantic_stream(self, x: Tensor, cluster: Tensor) -> Tensor:
+        """Lines 30 to 32."""
+        return clustering_loss(self.logits(self.encode(self.strong(x))), cluster)
+
+    def calibration_stream(self, x: Tensor, cluster: Tensor) -> Tensor:
+        """Lines 35 to 37: no gradient reaches the encoder."""
+        with torch.no_grad():
+            z = self.encode(self.weak(x))
+        return pec_loss(self.pec.errors(z, cluster), cluster)
+
+    def each(self, function: randaugment.View, x: Tensor, width: int = 1) -> Tensor:
+        return fast_path.infer(function, x, self.alpha.device, width)
+
+    def raw_features(self, images: Tensor) -> Tensor:
+        """(N, D), from uint8 images of this model's `shape`."""
+        return self.encoder.embed(images) if self.encoder and not self.args.freeze else embeddings.cached(self.encoder, images)
+
+    def features(self, images: Tensor) -> Tensor:
+        """z, for all the images."""
+        return self.each(self.whiten, self.raw_features(images))
+
+    def answers(self, z: Tensor) -> dict[str, Tensor]:
+        """Each image's cluster, the confidence in it, and its novelty: min_c e_c over that of the median image."""
+        confidence, cluster = self.each(self.logits, z, self.args.n_clusters).softmax(1).max(1)
+        error = self.each(lambda z: self.pec.errors(z).amin(1), z, self.args.n_clusters)
+        return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": (error / self.typical_error).cpu()}
+
+
+def make_step(model: PECCDC, steps: int, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+    """Phase 2 for one batch, as a function of tensors, which a GPU can replay as a graph."""
+    args = model.args
+    rates: list[tuple[nn.Module, float]] = [(model.head, args.lr), (model.pec, args.lr)]
+    if model.encoder and not args.freeze:
+        rates.append((model.encoder, args.encoder_lr))
+    optimiser = optimisers.Optimiser(args.optimiser, rates, decay=0)
+    semantic_stream = fast_path.compiled(model.semantic_stream, args.compile, steps, device)
+    calibration_stream = fast_path.compiled(model.calibration_stream, args.compile, steps, device)
+
+    def step(x: Tensor, cluster: Tensor, rate: Tensor) -> dict[str, Tensor]:
+        model.train()
+        loss_clu = semantic_stream(x, cluster)
+        model.eval()  # the students see the features as Phase 1 will
+        loss_pec = calibration_stream(x, cluster)
+        optimiser(loss_clu + loss_pec, rate)  # the two losses train different weights, so one update does both
+        return {"loss_clu": loss_clu.detach(), "loss_pec": loss_pec.detach()}
+
+    return fast_path.replayed(step, device), optimiser
+
+
+def warm_start(model: PECCDC, features: Tensor, k: int) -> None:
+    """Fit the heads and the students to one label-free partition. From untrained students, Algorithm 1 goes nowhere."""
+    features = features[:: math.ceil(len(features) / neighbours.ANCHORS)].to(model.alpha.device)
+    X=model.args.x
+    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=X.get("power",0.4))
+    z = model.whiten(features)
+    import copy
+    w = model.whiten if X.get("slow",1)==1 else copy.deepcopy(model.whiten)
+    if X.get("slow",1): w.favour_shared(z, neighbours.nearest_others(z, k))
+    z = model.whiten(features)
+    model.pec.standardise(z)
+    cluster = first_partition(neighbours.nearest_others(w(features), k), model.args.n_clusters, X)
+    model.start_sizes.copy_(cluster.bincount(minlength=model.args.n_clusters).clamp(min=1))
+    optimiser = torch.optim.Adam(nn.ModuleList([model.head, model.calibration, model.pec]).train().parameters(), 3e-3)
+    for rows in torch.randint(len(z), (100 + 2 * model.args.n_clusters, 256), device=z.device):
+        loss = pec_loss(model.pec.errors(z[rows], cluster[rows]), cluster[rows])
+        for head in (model.head, model.calibration):
+            loss += clustering_loss(head(torch.normal(z[rows], 1)), cluster[rows])
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    fast_path.agree(model.eval())
+
+
+def calibrate(model: PECCDC, optimiser: optimisers.Optimiser, z: Tensor, p: Tensor) -> Tensor:
+    """Train CDC's calibration head for one pass, in batches of about 1,000, and give its probabilities (N, C)."""
+    model.calibration.train()
+    for rows in torch.randperm(len(z), device=z.device).tensor_split(math.ceil(len(z) / 1000)):
+        centres = math.ceil(model.args.mini_clusters * len(rows) / 1000)
+        mini_cluster = neighbours.kmeans(z[rows], centres, rounds=5, careful=False)
+        for _ in range(4):
+            optimiser(calibration_loss(model.calibration(z[rows]), p[rows], mini_cluster))
+    return model.each(model.calibration.eval(), z).softmax(1)
+
+
+def choose_pseudo_labels(model: PECCDC, calibrator: optimisers.Optimiser, z: Tensor, near: Tensor) -> None:
+    """Phase 1, lines 7 to 26."""
+    args, n_clusters = model.args, model.args.n_clusters
+    errors = model.each(model.pec.errors, z[:: math.ceil(len(z) / 5000)], n_clusters)
+    model.alpha.copy_(args.alpha or alpha_from(errors))
+    model.typical_error.copy_(errors.amin(1).median().clamp(min=1e-12))
+    if model.selector == "students":
+        p = pec_logits(model.each(model.pec.errors, z, n_clusters), model.alpha).softmax(1)
+    elif model.selector == "calibration":
+        p = calibrate(model, calibrator, z, model.each(model.logits, z, n_clusters).softmax(1))
+    else:
+        p = neighbour_vote(model.each(model.head, z).softmax(1), near, model.start_sizes ** (1 - args.balance))
+    conf, cluster = p.max(1)
+    if model.selector == "neighbours":  # no cap, which would starve large clusters; the absolute error ranks
+        rows = torch.arange(len(z), device=z.device)
+        error = model.each(lambda rows: model.pec.errors(z[rows], cluster[rows]), rows, width=16)
+        kept = select(cluster, conf, -error if args.x.get("pec",1) else conf, n_clusters, capacity=len(z))
+    else:
+        kept = select(cluster, conf, conf, n_clusters, capacity=len(z) // n_clusters)
+    model.pseudo_label.fill_(-1)[kept] = corrupt(cluster[kept], args.label_noise, n_clusters)
+    fast_path.agree(model)
+
+
+# ---------------------------------------------------------------- evaluation, and the loop
+
+
+def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) -> dict[str, float | None]:
+    """How it is going, with labels or without. Labels are read here alone."""
+    n_clusters = model.args.n_clusters
+    confidence, cluster = model.each(model.logits, z, n_clusters).softmax(1).max(1)
+    sizes, selected = cluster.bincount(minlength=n_clusters), (model.pseudo_label >= 0).float().mean().item()
+    cause = "the rates may be too high (--lr, --encoder-lr)" if epoch else "the encoder hardly tells the images apart"
+    if sizes.max() > 0.95 * len(z):
+        run_dir.say(f"warning: collapse: one cluster holds {sizes.max() / len(z):.0%} of the images; {cause}")
+    elif empty := (sizes == 0).nonzero()[:, 0].tolist():
+        run_dir.say(f"warning: clusters {empty} are empty; there may be fewer groups than --n-clusters, or {cause}")
+    if not selected:
+        run_dir.say("warning: no image is confident enough to be selected; try fewer --n-clusters, or a larger --alpha")
+    row = {
+        "selected": selected,
+        "smallest_cluster": int(sizes.min()),
+        "largest_cluster": int(sizes.max()),
+        "neighbour_agreement": agreement(cluster, near),
+        "changed": (cluster != model.assigned).float().mean().item() if epoch else None,
+    }
+    model.assigned.copy_(cluster)
+    return row | eval_cluster.scores(truth.numpy(), cluster.cpu().numpy(), confidence.cpu().numpy())
+
+
+def write_assignments(model: PECCDC, z: Tensor, data: image_data.Data, folder: Path) -> None:
+    answers = model.answers(z)
+    reports.write_answers(folder / "assignments.csv", data, answers)
+    names = [str(c) for c in range(model.args.n_clusters)]
+    reports.write_sheets(folder, data, answers["cluster"], names, answers["confidence"])
+    reports.write_extremes(folder, "most-novel", data, answers["novelty"])
+
+
+def load_model(folder: str | Path, device: str | torch.device = "cpu") -> PECCDC:
+    """The model of a run, ready for `answers(features(images))`."""
+    saved = run_dir.read_checkpoint(folder, "pec_cdc")
+    encoder = pretrained.from_checkpoint(saved) if saved["encoder"] else None
+    model = PECCDC(make_parser().resolve(saved["config"]), encoder, len(saved["model"]["assigned"]), saved["shape"])
+    run_dir.restore(model, saved["model"])
+    return fast_path.to_device(model, torch.device(device)).eval().requires_grad_(False)
+
+
+@command
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    device = fast_path.start(args.device)
+    if args.predict:
+        model = load_model(args.predict, device)
+        data = image_data.load(args.dataset, args.data_dir, shape=model.shape)
+        write_assignments(model, model.features(data.all.x), data, run_dir.make_out(args.out, "assignments"))
+        return
+
+    data = image_data.load(args.dataset, args.data_dir, args.labels, args.image_size)
+    n, shape = len(data.all.y), data.all.x.shape[1:]
+    args.n_clusters = args.n_clusters or len(data.classes)
+    if not 2 <= args.n_clusters <= 2000:
+        raise BadInput("say how many groups to look for, from 2 to 2,000, with --n-clusters N")
+    if args.n_clusters > n:
+        raise BadInput(f"--n-clusters {args.n_clusters} is more than the {n} images")
+    fast_path.check_batches(args.batch)
+    fast_path.seed(device, args.seed)
+    encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
+    model = fast_path.to_device(PECCDC(args, encoder, n, shape), device).eval()
+    k = min(args.neighbours, max(3, min(n, neighbours.ANCHORS) // args.n_clusters // 4))
+    least = args.x.get("least",20) if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
+    per_epoch = max(least, math.ceil(n / args.batch))
+    step, optimiser = make_step(model, args.epochs * per_epoch, device)
+    calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
+    run = run_dir.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
+    run_dir.say(f"{args.variant}, preset {args.preset}: {n:,} images, {args.n_clusters} clusters, {device}. Writing to {run.path}")
+
+    x = data.all.x if args.freeze else fast_path.place(data.all.x, device)
+    features = model.raw_features(x)
+    if run.step == 0:
+        warm_start(model, features, k)
+    z = model.each(model.whiten, features)
+    near = neighbours.nearest_others(z, k)
+    if args.freeze:
+        model.view_features(z, near)
+        x = torch.arange(n, device=device)
+
+    def select_and_log(epoch: int) -> None:
+        paper = model.selector != "neighbours" and encoder and not args.freeze and args.x.get("weak",1)  # line 7 scores weak views
+        choose_pseudo_labels(model, calibrator, model.each(model.whiten, encoder.embed(x, model.weak)) if paper else z, near)
+        row = {"epoch": epoch, **run.means(), **evaluate(model, z, near, data.all.y, epoch)}
+        run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
+
+    if run.step == 0:
+        select_and_log(0)
+    batches = None
+    for s in run.steps(args.epochs * per_epoch, quicker="Try --freeze, or fewer --epochs."):
+        epoch, within = divmod(s, per_epoch)
+        if within == 0 or batches is None:
+            pseudo_label = model.pseudo_label.to(x.device)
+            kept = (pseudo_label >= 0).nonzero()[:, 0]
+            batches = fast_path.batches(kept, args.batch, (args.seed, epoch), within)
+        if len(kept) and (within * args.batch < len(kept) or within < least):  # one pass over the selected images
+            rows, rate = next(batches), min(1, 3 * (1 - epoch / args.epochs)) if args.anneal else 1
+            run.add(step(x[rows], pseudo_label[rows], rate))
+        if within == per_epoch - 1:
+            if not args.freeze:
+                z = model.features(x)
+                near = neighbours.nearest_others(z, k)
+            select_and_log(epoch + 1)
+
+    write_assignments(model, z, data, run.path)
+    reports.write_features(run.path, data, features if args.freeze else model.raw_features(x))
+
+
+if __name__ == "__main__":
+    main()
