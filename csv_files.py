@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 import sys
@@ -106,13 +107,21 @@ def name_finder(names: Sequence[str], folder: str) -> Callable[[str], list[int]]
                 found[key].append(i)
         return dict(found)
 
-    exact = {name: [i] for i, name in enumerate(names)}
+    @cache
+    def listing() -> str:
+        return "".join(f"/{tidy(name)}\n" for name in names).casefold()
+
+    exact, misses = {name: i for i, name in enumerate(names)}, itertools.count()
 
     def find(cell: str) -> list[int]:
         if cell in exact:
-            return exact[cell]
+            return [exact[cell]]
         name = tidy(cell)
         inside = f"/{name}".rpartition(f"/{tidy(folder)}/")[2]  # a path that starts above the folder
+        # The first misses are mostly headings. Searching the names as one text rules them out without an index.
+        endings = (f"/{key.casefold()}{end}" for key in (name, inside) for end in ".\n")
+        if next(misses) < 20 and not any(ending in listing() for ending in endings):
+            return []
         return index(False).get(name) or index(True).get(name.casefold()) or index(False).get(inside, [])
 
     return find
@@ -126,10 +135,14 @@ def label_rows(path: Path, find: Callable[[str], list[int]]) -> list[tuple[str, 
         raise BadInput(f"{path} has {len(rows):,} rows of up to {width:,} cells; a label file's limit is 50 million")
     rows = [row + [""] * (width - len(row)) for row in rows]
 
-    def evidence(column: int) -> int:  # a row number can match 17.jpg too, so whole file names count for more
-        return sum(1000 if FILE_NAME.search(cell) else 1 for cell in {row[column] for row in rows[:500]} if find(cell))
+    def evidence(column: int, matches: Callable[[str], object] = find) -> int:
+        cells = filter(matches, {row[column] for row in rows[:500]})
+        return sum(1000 if FILE_NAME.search(cell) else 1 for cell in cells)  # a row number can match 17.jpg too
 
-    image = max(range(width), key=evidence, default=0)
+    # Looking up what is no exact name is slow, so pass over columns that would lose even if every cell matched.
+    most = [evidence(column, lambda _: True) for column in range(width)]
+    to_beat = evidence(most.index(max(most))) if most else 0
+    image = max((column for column in range(width) if most[column] >= to_beat), key=evidence, default=0)
     start = next((i for i, row in enumerate(rows) if find(row[image])), None)
     if start is None:
         cells = [cell for row in rows for cell in row if cell]
