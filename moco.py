@@ -172,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = fast_path.to_device(MoCo(args, encoder), device)
     step, optimiser = make_step(model, steps, device)
     run = run_dir.Run("moco", args, data, encoder, model, [optimiser])
-    run_dir.say(f"MoCo v2, preset {args.preset}: {args.encoder} on {n:,} images, {device}. Writing to {run.path}")
+    run.announce(f"MoCo v2: {n:,} images")
 
     x = fast_path.place(data.train.x, device)
     batches = fast_path.batches(torch.arange(n, device=x.device), args.batch, (args.seed,), run.step)

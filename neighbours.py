@@ -35,17 +35,6 @@ class Whitener(nn.Module):
         variance = variance[-self.dim :].clamp(min=1e-4 * variance[-1] + 1e-12)  # few images span few directions
         self.basis.copy_(scale[:, None] * directions[:, -self.dim :] / variance ** (power / 2))
 
-    def favour_shared(self, z: Tensor, near: Tensor) -> None:
-        """Reweight the directions of z, this module's output, by how alike neighbours (N, k) are along each. What
-        neighbours share is mostly what the images show; the rest is mostly noise."""
-        z = z - z.mean(0)
-        variance, directions = torch.linalg.eigh(z.T @ z / len(z))
-        to_white = directions / (variance.clamp(min=0) + 0.05 * variance.mean() + 1e-12).sqrt()
-        white = z @ to_white
-        shared = white.T @ F.embedding_bag(near, white, mode="mean") / len(z)
-        likeness, directions = torch.linalg.eigh((shared + shared.T) / 2)
-        self.basis.copy_(self.basis @ to_white @ directions * likeness.clamp(min=0.01) ** 2)
-
     def forward(self, features: Tensor) -> Tensor:
         return F.normalize((features - self.mean) @ self.basis) * self.dim**0.5
 
@@ -68,29 +57,70 @@ def nearest_others(z: Tensor, k: int, anchors: int = ANCHORS) -> Tensor:
     return rows.gather(1, is_self.int().argsort(dim=1, stable=True)[:, :-1])
 
 
+def most_alike(z: Tensor, k: int, groups: int) -> Tensor:
+    """Better neighbours (N, k). A first search shows the directions along which neighbours are alike, which mostly
+    carry what the images show, and not noise. The second search stresses those (as in slow feature analysis).
+    So many `groups` can differ along as many directions, so that many count in full."""
+    sample = z[:: math.ceil(len(z) / ANCHORS)]
+    near, mean = nearest_others(sample, k), sample.mean(0)
+    variance, directions = torch.linalg.eigh((sample - mean).T @ (sample - mean) / len(sample))
+    to_white = directions / (variance.clamp(min=0) + 0.05 * variance.mean() + 1e-12).sqrt()
+    white = (sample - mean) @ to_white
+    shared = white.T @ F.embedding_bag(near, white, mode="mean") / len(sample)
+    likeness, directions = torch.linalg.eigh((shared + shared.T) / 2)
+    weights = likeness.clamp(max=likeness[-groups:][0]).clamp(min=0.01) ** 2
+    metric = (to_white @ directions * weights)[:, -max(64, 2 * groups) :]
+    return nearest_others(F.normalize(z @ metric - mean @ metric), k)
+
+
 def random_neighbour(z: Tensor, near: Tensor, rows: Tensor) -> Tensor:
     """For each of `rows`, the features of one of its neighbours."""
     return z[near[rows, torch.randint_like(rows, near.shape[1])]]
 
 
+def seed_centres(x: Tensor, k: int, restarts: int) -> Tensor:
+    """k-means++, (restarts, k, D): each new centre is the best of four draws, likelier far from the earlier ones."""
+    lengths, each = x.square().sum(1), torch.arange(restarts, device=x.device)
+    distance, chosen = torch.full((restarts, len(x)), 4 * lengths.max().item(), device=x.device), []
+    for c in range(k):
+        total = (distance + 1e-12).cumsum(1, dtype=torch.float64)
+        draws = total[:, -1:] * torch.rand(restarts, 4 if c else 1, device=x.device)
+        drawn = torch.searchsorted(total, draws).clamp(max=len(x) - 1)
+        options = (x[drawn] @ x.T).mul_(-2).add_(lengths).add_(lengths[drawn, None]).clamp_(min=0)
+        best = torch.minimum(options, distance[:, None], out=options).sum(2).argmin(1)
+        chosen.append(drawn[each, best])
+        distance = options[each, best]
+    return x[torch.stack(chosen, 1)]
+
+
+def kmeans_restarts(x: Tensor, k: int, restarts: int, rounds: int = 25, careful: bool = True) -> tuple[Tensor, Tensor]:
+    """Independent k-means runs, all at once: each one's clusters (restarts, N), and its squared error less a constant.
+    A `careful` start is k-means++; the other is random rows."""
+    k = min(k, len(x))
+    centres = seed_centres(x, k, restarts) if careful else x[x.new_empty(restarts, len(x)).uniform_().topk(k).indices]
+    offsets, clusters = k * torch.arange(restarts, device=x.device), torch.full((len(x), restarts), -1, device=x.device)
+    centres = centres.flatten(0, 1)
+    sums, sizes = torch.zeros_like(centres), x.new_zeros(len(centres))
+    for _ in range(rounds):
+        lengths, size = centres.square().sum(1), max(64, CHUNK // len(centres))
+        found = [torch.addmm(lengths, part, centres.T, alpha=-2).view(-1, restarts, k).min(2) for part in x.split(size)]
+        before, clusters = clusters, torch.cat([part.indices for part in found]) + offsets
+        rows, restart = (before != clusters).nonzero().T
+        if not len(rows):
+            break
+        # Only the rows that moved change a centre, and after the first rounds those are few.
+        for slots, sign in ((clusters[rows, restart], 1), (before[rows, restart], -1)):
+            if slots[0] >= 0:
+                sums.index_add_(0, slots, x[rows], alpha=sign)
+                sizes += sign * slots.bincount(minlength=len(sizes))
+        centres = torch.where(sizes[:, None] > 0, sums / sizes[:, None], centres)
+    return (clusters - offsets).T.contiguous(), sum(part.values.sum(0) for part in found)  # type: ignore[return-value]
+
+
 def kmeans(x: Tensor, k: int, rounds: int = 25, restarts: int = 1, careful: bool = True) -> Tensor:
-    """Each row's cluster (N,), from the restart with the least squared error. A `careful` start is k-means++."""
-    lengths, results = x.square().sum(1), []
-    for _ in range(restarts):
-        centres = x[torch.randperm(len(x), device=x.device)[:k]]
-        distance = (x - centres[0]).square().sum(1)
-        for c in range(1, len(centres) if careful else 0):  # the best of four draws, likelier far from all centres
-            drawn = torch.multinomial(distance + 1e-12, 4, replacement=True)
-            options = torch.addmm(lengths[drawn, None] + lengths, x[drawn], x.T, alpha=-2).clamp_(min=0)
-            options = options.minimum(distance)
-            best = options.sum(1).argmin(keepdim=True, dim=0)
-            centres[c], distance = x[drawn[best]][0], options[best][0]
-        for _ in range(rounds):
-            error, clusters = torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).min(1)
-            sizes = x.new_zeros(len(centres)).index_add_(0, clusters, torch.ones_like(error))[:, None]
-            centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, clusters, x) / sizes, centres)
-        results.append((error.sum(), clusters))
-    return min(results, key=lambda result: result[0])[1]
+    """Each row's cluster (N,), from the restart with the least squared error."""
+    clusters, errors = kmeans_restarts(x, k, restarts, rounds, careful)
+    return clusters[errors.argmin()]
 
 
 def spectrum(near: Tensor, m: int) -> tuple[Tensor, Tensor]:

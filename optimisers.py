@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import fast_path
 
 NAMES = ("sgd", "adamw", "muon")
+Rates = Sequence[tuple[nn.Module, float]]
 
 
 def orthogonalise(gradient: Tensor) -> Tensor:
@@ -30,9 +31,7 @@ class Optimiser:
     norms are not decayed. Under torchrun, gradients and BatchNorm statistics are averaged, so all ranks stay equal.
     """
 
-    def __init__(
-        self, name: str, modules: Sequence[tuple[nn.Module, float]], decay: float, clip: float = 0, nesterov: bool = True
-    ) -> None:
+    def __init__(self, name: str, modules: Rates, decay: float, clip: float = 0, nesterov: bool = True) -> None:
         trained = [(p, rate) for module, rate in modules for p in module.parameters() if p.requires_grad]
         self.parameters, self.clip = [p for p, _ in trained], clip
         self.statistics = [b for module, _ in modules for b in module.buffers() if b.is_floating_point()]
@@ -58,7 +57,7 @@ class Optimiser:
             self.inner.append(torch.optim.AdamW(rest, fused=True, capturable=device.type == "cuda"))
         if filters:
             self.inner.append(torch.optim.SGD(filters, fused=True))
-        self.filters = [p for group in filters for p in group["params"]]
+        self.filters = [p for (is_filter, *_), params in groups.items() if is_filter for p in params]
         self.momenta = [torch.zeros_like(p) for p in self.filters]
         self.scaler = torch.amp.GradScaler(enabled=fast_path.half_precision(device) == torch.float16)
 

@@ -46,7 +46,7 @@ PRESETS: dict[str, Row] = {
     "cifar100":  dict(encoder_lr=1e-5),
     "cifar20":   dict(encoder_lr=1e-5, mini_clusters=40),
     # Ours.
-    "digits":    dict(OURS, epochs=20, batch=128, optimiser="muon", encoder_lr=3e-3, view="strokes", min_area=0.5),
+    "digits":    dict(OURS, epochs=15, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6),
     "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True),
     "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
 }
@@ -60,14 +60,13 @@ def make_parser() -> Parser:
     add("--predict", metavar="DIR", help="assign --dataset to this run's clusters")
     add("--n-clusters", type=number(int, 2, 2000, "2 to 2,000"), help="C (default: the number of classes, if known)")
     add("--variant", choices=list(VARIANTS), default="pec-cdc", help="see VARIANTS in the script")
+    add("--start", choices=["graph", "kmeans"], default="graph", help="the first partition: ours, or CDC's kind")
     add("--alpha", type=positive, help="α of Eq. 6 (default: from the errors' scale, each epoch)")
     add("--label-noise", type=fraction, default=0.0, help="share of the pseudo-labels to make wrong (Table 7)")
     add("--neighbours", type=count, default=15, help="k, at most: for the warm start and for pec-neighbours")
-    add("--balance", type=fraction, default=0.5, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
+    add("--balance", type=fraction, default=0.0, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
     add("--mini-clusters", type=count, default=500, help="CDC's calibration: k-means centres per 1,000 images")
-    add("--view", choices=["cdc", "strokes"], default="cdc", help="the augmentation: for photos or for handwriting")
     add("--min-area", type=fraction, default=0.08, help="the smallest crop, as a share of the image")
-    add("--x", type=eval, default={})
     add = parser.add_argument_group("optimisation").add_argument
     add("--freeze", action=switch, default=False, help="embed each image once, and train the heads alone")
     add("--epochs", type=count, default=100, help="rounds of selecting and training")
@@ -116,7 +115,7 @@ class PEC(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, dim: int, n_clusters: int, wide: int = 1024, narrow: int = 32, outputs: int = 96) -> None:
+    def __init__(self, dim: int, n_clusters: int, wide: int = 512, narrow: int = 32, outputs: int = 64) -> None:
         super().__init__()
         layers = nn.Linear(dim, wide), nn.LayerNorm(wide), nn.GELU(), nn.Linear(wide, outputs)
         self.teacher = nn.Sequential(*layers).requires_grad_(False)
@@ -136,7 +135,8 @@ class PEC(nn.Module):
 
     def errors(self, z: Tensor, cluster: Tensor | None = None) -> Tensor:
         """Eq. 5, e_c = ‖g_c(z) − h(z)‖². (B, D) -> (B, C); or (B,), for each row's own `cluster` alone."""
-        students, target = [self.w1, self.b1, self.w2, self.b2], (self.teacher(z) - self.centre) / self.scale
+        students: list[Tensor] = [self.w1, self.b1, self.w2, self.b2]
+        target = (self.teacher(z) - self.centre) / self.scale
         if cluster is None:
             z = z.expand(len(self.w1), -1, -1)  # C students of B rows each
         else:
@@ -157,9 +157,9 @@ def pec_logits(errors: Tensor, alpha: Tensor) -> Tensor:
 
 
 def alpha_from(errors: Tensor) -> Tensor:
-    """An α that suits the errors' scale: the median image's best student is e^1.5 times as likely as its second."""
+    """An α that suits the errors' scale: the median image's best student is e^4.5 times as likely as its second."""
     best, second = errors.topk(2, largest=False).values.T
-    return 1.5 / (second - best).median().clamp(min=1e-8)
+    return 4.5 / (second - best).median().clamp(min=1e-8)
 
 
 def places(cluster: Tensor, score: Tensor, n_clusters: int) -> Tensor:
@@ -200,21 +200,30 @@ def calibration_loss(logits: Tensor, p: Tensor, mini_cluster: Tensor) -> Tensor:
 # ---------------------------------------------------------------- our additions
 
 
-def agreement(cluster: Tensor, near: Tensor) -> float:
-    """How much more often than chance an image shares its cluster (N,) with its neighbours (N, k): Cohen's κ."""
+def agreement(cluster: Tensor, near: Tensor) -> tuple[float, float]:
+    """How often an image shares its cluster (N,) with a neighbour (N, k), and how often it would by chance."""
     chance = (cluster.bincount() / len(cluster)).square().sum()
-    return float(((cluster[near] == cluster[:, None]).float().mean() - chance) / (1 - chance).clamp(min=1e-9))
+    return (cluster[near] == cluster[:, None]).float().mean().item(), chance.item()
 
 
-def first_partition(near: Tensor, n_clusters: int, X) -> Tensor:
-    """Spectral clustering of the neighbour graph, (N, k) -> (N,). Few eigenvectors suit uneven clusters and more suit
-    even ones, so we try several numbers of them and keep the partition that the neighbours agree with most."""
-    values, vectors = neighbours.spectrum(near, min(5 * n_clusters, n_clusters + 60))
-    candidates = []
-    for times, power in ((1, 0), (2, 4), (3, 4), (5, 8)):
-        points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
-        candidates += [neighbours.kmeans(points, n_clusters, rounds=15) for _ in range(math.ceil(80 / n_clusters))]
-    return max(candidates, key=lambda cluster: agreement(cluster, near))
+def first_partition(near: Tensor, n_clusters: int) -> Tensor:
+    """Spectral clustering of the neighbour graph: (N, k) -> (N,). Few eigenvectors suit uneven clusters and more suit
+    even ones, so we make candidates from several numbers of them, and take the consensus of the best."""
+    candidates: list[Tensor] = []
+    restarts = min(50, math.ceil(500_000 / (len(near) * n_clusters)))
+    for graph in (near, near[:, : math.ceil(0.4 * near.shape[1])]):
+        values, vectors = neighbours.spectrum(graph, min(5 * n_clusters, n_clusters + 60))
+        for times, power in ((1, 0), (2, 4), (3, 8), (5, 8)):
+            points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
+            candidates.extend(neighbours.kmeans_restarts(points, n_clusters, restarts, rounds=12)[0])
+    shared, chance = torch.tensor([agreement(cluster, near) for cluster in candidates]).T
+    # Modularity, shared − chance, likes even clusters. It may choose only among those that cut about as few edges,
+    # for their evenness, as the cleanest does: else it would halve a large cluster that is truly one.
+    cut = (1 - shared) / (1 - chance).clamp(min=1e-6)
+    clean = (cut <= 1.3 * cut.min()).nonzero()[:, 0]
+    best = clean[(shared - chance)[clean].argsort(descending=True)[:8]]
+    votes = torch.cat([F.one_hot(candidates[i], n_clusters) for i in best], 1).float()
+    return neighbours.kmeans(votes, n_clusters, rounds=8, restarts=3)
 
 
 def neighbour_vote(p: Tensor, near: Tensor, sizes: Tensor) -> Tensor:
@@ -257,14 +266,11 @@ class PECCDC(nn.Module):
         crop = {"flip": args.flip, "min_area": args.min_area}
         self.weak: randaugment.View = partial(randaugment.crop, **crop)
         self.strong: randaugment.View = partial(randaugment.cdc_strong, **crop)
-        if args.view == "strokes":
-            self.weak, self.strong = partial(randaugment.weak, flip=args.flip), partial(randaugment.strokes, **crop)
 
     def view_features(self, z: Tensor, near: Tensor) -> None:
         """With a frozen encoder a view takes rows of z. The strong one is a random neighbour, with noise."""
-        noise = self.args.x.get("noise", 1)
         self.weak = z.__getitem__
-        self.strong = lambda rows: torch.normal(neighbours.random_neighbour(z, near, rows), noise)
+        self.strong = lambda rows: torch.normal(neighbours.random_neighbour(z, near, rows), 1.5)
 
     def encode(self, view: Tensor) -> Tensor:
         """z = f(view), whitened."""
@@ -284,15 +290,22 @@ class PECCDC(nn.Module):
         return pec_loss(self.pec.errors(z, cluster), cluster)
 
     def each(self, function: randaugment.View, x: Tensor, width: int = 1) -> Tensor:
+        """function(x) in chunks, so that memory does not grow as N × C × the students' width."""
         return fast_path.infer(function, x, self.alpha.device, width)
 
-    def raw_features(self, images: Tensor) -> Tensor:
-        """(N, D), from uint8 images of this model's `shape`."""
-        return self.encoder.embed(images) if self.encoder and not self.args.freeze else embeddings.cached(self.encoder, images)
+    def raw_features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
+        if self.encoder and not self.args.freeze:
+            return self.encoder.embed(images, view)
+        return embeddings.cached(self.encoder, images)
 
-    def features(self, images: Tensor) -> Tensor:
-        """z, for all the images."""
-        return self.each(self.whiten, self.raw_features(images))
+    def features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
+        """z (N, D), from uint8 images of this model's `shape`."""
+        return self.each(self.whiten, self.raw_features(images, view))
+
+    def neighbours_of(self, z: Tensor) -> Tensor:
+        """(N, k). Small clusters get fewer neighbours, which would else lie mostly outside them."""
+        size = min(len(z), neighbours.ANCHORS) // self.args.n_clusters
+        return neighbours.most_alike(z, min(self.args.neighbours, max(3, size // 4)), self.args.n_clusters)
 
     def answers(self, z: Tensor) -> dict[str, Tensor]:
         """Each image's cluster, the confidence in it, and its novelty: min_c e_c over that of the median image."""
@@ -322,18 +335,16 @@ def make_step(model: PECCDC, steps: int, device: torch.device) -> tuple[fast_pat
     return fast_path.replayed(step, device), optimiser
 
 
-def warm_start(model: PECCDC, features: Tensor, k: int) -> None:
+def warm_start(model: PECCDC, features: Tensor) -> None:
     """Fit the heads and the students to one label-free partition. From untrained students, Algorithm 1 goes nowhere."""
     features = features[:: math.ceil(len(features) / neighbours.ANCHORS)].to(model.alpha.device)
-    X=model.args.x
-    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=X.get("power",0.4))
-    z = model.whiten(features)
-    import copy
-    w = model.whiten if X.get("slow",1)==1 else copy.deepcopy(model.whiten)
-    if X.get("slow",1): w.favour_shared(z, neighbours.nearest_others(z, k))
+    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=0.4)
     z = model.whiten(features)
     model.pec.standardise(z)
-    cluster = first_partition(neighbours.nearest_others(w(features), k), model.args.n_clusters, X)
+    if model.args.start == "kmeans":
+        cluster = neighbours.kmeans(z, model.args.n_clusters, restarts=5)
+    else:
+        cluster = first_partition(model.neighbours_of(z), model.args.n_clusters)
     model.start_sizes.copy_(cluster.bincount(minlength=model.args.n_clusters).clamp(min=1))
     optimiser = torch.optim.Adam(nn.ModuleList([model.head, model.calibration, model.pec]).train().parameters(), 3e-3)
     for rows in torch.randint(len(z), (100 + 2 * model.args.n_clusters, 256), device=z.device):
@@ -373,7 +384,7 @@ def choose_pseudo_labels(model: PECCDC, calibrator: optimisers.Optimiser, z: Ten
     if model.selector == "neighbours":  # no cap, which would starve large clusters; the absolute error ranks
         rows = torch.arange(len(z), device=z.device)
         error = model.each(lambda rows: model.pec.errors(z[rows], cluster[rows]), rows, width=16)
-        kept = select(cluster, conf, -error if args.x.get("pec",1) else conf, n_clusters, capacity=len(z))
+        kept = select(cluster, conf, -error, n_clusters, capacity=len(z))
     else:
         kept = select(cluster, conf, conf, n_clusters, capacity=len(z) // n_clusters)
     model.pseudo_label.fill_(-1)[kept] = corrupt(cluster[kept], args.label_noise, n_clusters)
@@ -399,7 +410,7 @@ def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) 
         "selected": selected,
         "smallest_cluster": int(sizes.min()),
         "largest_cluster": int(sizes.max()),
-        "neighbour_agreement": agreement(cluster, near),
+        "neighbour_agreement": agreement(cluster, near)[0],
         "changed": (cluster != model.assigned).float().mean().item() if epoch else None,
     }
     model.assigned.copy_(cluster)
@@ -444,27 +455,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     fast_path.seed(device, args.seed)
     encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
     model = fast_path.to_device(PECCDC(args, encoder, n, shape), device).eval()
-    k = min(args.neighbours, max(3, min(n, neighbours.ANCHORS) // args.n_clusters // 4))
-    least = args.x.get("least",20) if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
+    least = 20 if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
     per_epoch = max(least, math.ceil(n / args.batch))
     step, optimiser = make_step(model, args.epochs * per_epoch, device)
     calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
     run = run_dir.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
-    run_dir.say(f"{args.variant}, preset {args.preset}: {n:,} images, {args.n_clusters} clusters, {device}. Writing to {run.path}")
+    run.announce(f"{args.variant}: {n:,} images into {args.n_clusters} clusters")
 
     x = data.all.x if args.freeze else fast_path.place(data.all.x, device)
     features = model.raw_features(x)
     if run.step == 0:
-        warm_start(model, features, k)
+        warm_start(model, features)
     z = model.each(model.whiten, features)
-    near = neighbours.nearest_others(z, k)
+    near = model.neighbours_of(z)
     if args.freeze:
         model.view_features(z, near)
         x = torch.arange(n, device=device)
 
     def select_and_log(epoch: int) -> None:
-        paper = model.selector != "neighbours" and encoder and not args.freeze and args.x.get("weak",1)  # line 7 scores weak views
-        choose_pseudo_labels(model, calibrator, model.each(model.whiten, encoder.embed(x, model.weak)) if paper else z, near)
+        """Phase 1, and a row of metrics. Line 7 scores weak views; our neighbours vote on the plain images."""
+        weak_z = z if args.freeze or model.selector == "neighbours" else model.features(x, model.weak)
+        choose_pseudo_labels(model, calibrator, weak_z, near)
         row = {"epoch": epoch, **run.means(), **evaluate(model, z, near, data.all.y, epoch)}
         run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
 
@@ -477,17 +488,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             pseudo_label = model.pseudo_label.to(x.device)
             kept = (pseudo_label >= 0).nonzero()[:, 0]
             batches = fast_path.batches(kept, args.batch, (args.seed, epoch), within)
-        if len(kept) and (within * args.batch < len(kept) or within < least):  # one pass over the selected images
+        if len(kept) and (within * args.batch < len(kept) or within < least):  # Phase 2: one pass over the selected
             rows, rate = next(batches), min(1, 3 * (1 - epoch / args.epochs)) if args.anneal else 1
             run.add(step(x[rows], pseudo_label[rows], rate))
         if within == per_epoch - 1:
             if not args.freeze:
-                z = model.features(x)
-                near = neighbours.nearest_others(z, k)
+                features = model.raw_features(x)
+                z = model.each(model.whiten, features)
+                near = model.neighbours_of(z)
             select_and_log(epoch + 1)
 
     write_assignments(model, z, data, run.path)
-    reports.write_features(run.path, data, features if args.freeze else model.raw_features(x))
+    reports.write_features(run.path, data, features)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,8 @@ from command_line import Parser, Row, command, count, fraction, non_negative, po
 
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
-SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1, ema=0.95)
+SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1)
+FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.5, ramp=True)
 DINO = dict(encoder="dinov2-small", weights="hub", balanced=True, debias=0.5)
 PRESETS: dict[str, Row] = {
     # The paper's Table 1. The flags' defaults are its first column.
@@ -48,10 +49,9 @@ PRESETS: dict[str, Row] = {
     "mini-imagenet":  dict(ADAMW, image_size=84, encoder="resnet18", stem="7x7", weight_decay=0.02, batch=16,
                            unlabelled_batch=16),
     # Ours, from scratch.
-    "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24, labelled_view="strong", ema=0.999),
-    "fast":           dict(SHORT, image_size=32, encoder="cnn-6-32", steps=3600, unlabelled_batch=128, balanced=True),
-    "fast-gpu":       dict(SHORT, image_size=64, encoder="cnn-9-128", steps=30000, batch=128, unlabelled_batch=512,
-                           balanced=True),
+    "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24, labelled_view="strong"),
+    "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=3600, unlabelled_batch=128),
+    "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
     "frozen":         dict(DINO, freeze=True, steps=1000, lr=0.016, weight_decay=0.0128, unlabelled_batch=128,
                            weak_views=4, tau=0.7, lambda_u=2, ramp=True),
@@ -298,11 +298,17 @@ class ProMatch(nn.Module):
         for name in ("u", "pc"):
             losses[f"loss_{name}"] = masked_cross_entropy(q, *guesses[name]) if name in guesses else q.new_zeros(())
         lambda_pc = args.lambda_pc * progress if args.ramp else args.lambda_pc
-        return {"loss": total_loss(*losses.values(), args.lambda_u, lambda_pc), **losses}, guesses
+        loss = total_loss(**losses, lambda_u=args.lambda_u, lambda_pc=lambda_pc)
+        return {"loss": loss, **losses}, guesses
+
+    @property
+    def encoder(self) -> wrn.Encoder | None:
+        """The one that gives the answers. A table of embeddings has none."""
+        return self.frozen.encoder if self.frozen else cast(wrn.Encoder, self.ema.encoder)
 
     def features(self, images: Tensor) -> Tensor:
         """(N, D), from uint8 images of this model's `shape`."""
-        return self.frozen(images) if self.frozen else self.ema.encoder.embed(images)  # type: ignore[operator]
+        return self.frozen(images) if self.frozen else cast(wrn.Encoder, self.encoder).embed(images)
 
     def probabilities(self, images: Tensor) -> Tensor:
         """(N, C), in the order of `classes`."""
@@ -353,7 +359,7 @@ def write_predictions(model: ProMatch, features: Tensor, data: image_data.Data, 
 
 def load_model(folder: str | Path, device: str | torch.device = "cpu") -> ProMatch:
     """The model of a run, ready for `probabilities`."""
-    saved: dict[str, Any] = run_dir.read_checkpoint(folder, "promatch")
+    saved = run_dir.read_checkpoint(folder, "promatch")
     encoder = pretrained.from_checkpoint(saved) if saved["encoder"] else None
     model = ProMatch(make_parser().resolve(saved["config"]), encoder, saved["classes"], saved["shape"])
     run_dir.restore(model, saved["model"])
@@ -379,8 +385,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
     model = fast_path.to_device(ProMatch(args, encoder, data.classes, shape), device)
     step, optimiser = make_step(model, device)
-    run = run_dir.Run("promatch", args, data, encoder if args.freeze else model.ema.encoder, model, [optimiser])
-    run_dir.say(f"ProMatch, preset {args.preset}: {split}, {device}. Writing to {run.path}")
+    run = run_dir.Run("promatch", args, data, model.encoder, model, [optimiser])
+    run.announce(f"ProMatch: {split}")
     split.write(run.path / "split.csv", data)
 
     if model.frozen:
@@ -391,7 +397,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     y = data.all.y.to(x.device)
     labelled = label_split.even_out(split.labelled, data.all.y) if args.balanced else split.labelled
     labelled_batches = fast_path.batches(labelled.to(x.device), args.batch, (args.seed, 0), run.step)
-    unlabelled_batches = fast_path.batches(split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step)
+    unlabelled_batches = fast_path.batches(
+        split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step
+    )
 
     for s in run.steps(args.steps, quicker="Try --preset fast, or fewer --steps."):
         i, j, rate = next(labelled_batches), next(unlabelled_batches), learning_rate(args.schedule, s / args.steps)
@@ -403,7 +411,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 checked = means.get(f"checked_{name}")
                 row[f"mask_{name}"] = means.get(f"mask_{name}")
                 row[f"pseudo_error_{name}"] = means[f"wrong_{name}"] / checked if checked else None
-            row |= evaluate(model, x[split.test], y[split.test], "test") | evaluate(model, x[split.val], y[split.val], "val")
+            row |= evaluate(model, x[split.test], y[split.test], "test") | evaluate(
+                model, x[split.val], y[split.val], "val"
+            )
             images = args.batch + args.unlabelled_batch * ("mask_u" in means)
             row |= {"lr": rate * args.lr, "images_per_second": run.steps_per_second() * images}
             run.log(row, shown=("loss", "mask_u", "val_acc", "test_acc"))

@@ -214,9 +214,9 @@ def weak(x: Tensor, flip: bool) -> Tensor:
     return plain(x)
 
 
-def strong(x: Tensor, flip: bool, cutout: float = 0.5) -> Tensor:
+def strong(x: Tensor, flip: bool) -> Tensor:
     """FixMatch's strong view: the weak one, two rounds of RandAugment, and a grey Cutout of half the side."""
-    side = torch.full((len(x),), min(x.shape[2:]) * cutout, device=x.device)
+    side = torch.full((len(x),), min(x.shape[2:]) / 2, device=x.device)
     return erase(rand_augment(weak(x, flip), rounds=2, p_half=True, reach=0.3), side, side, 0.5)
 
 

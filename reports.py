@@ -56,7 +56,11 @@ def write_features(folder: Path, data: Data, features: Tensor) -> None:
     """features.npz is itself a --dataset. eval_cluster.py and plot_run.py need nothing else of the model."""
     if fast_path.rank() == 0:
         x, n = features.half().cpu().numpy(), len(data.train.y)
-        labels = {"train_y": data.train.y.numpy(), "test_y": data.test.y.numpy(), "classes": np.array(data.classes, str)}
+        labels = {
+            "train_y": data.train.y.numpy(),
+            "test_y": data.test.y.numpy(),
+            "classes": np.array(data.classes, str),
+        }
         with atomic(folder / "features.npz") as file:
             np.savez(file, train_x=x[:n], test_x=x[n:], allow_pickle=False, **labels)
 
@@ -85,7 +89,7 @@ def write_sheet(folder: Path, name: str, data: Data, *blocks: list[int]) -> None
     height, width = data.all.x.shape[2:]
     scale = min(2, TILE / max(height, width))
     size = (math.ceil(height * scale), math.ceil(width * scale))
-    grids = []
+    grids: list[Tensor] = []
     for rows in filter(None, blocks):
         tiles = F.interpolate(data.all.x[rows].float(), size, mode="bilinear", antialias=True).round().byte()
         tiles = F.pad(tiles, (0, 0, 0, 0, 0, 0, 0, -len(tiles) % COLUMNS), value=255)

@@ -25,8 +25,8 @@ from optimisers import Optimiser
 from wrn import Encoder
 
 FORMAT = 1
-OUR_FILES = ("config.json", "metrics.csv", "checkpoint.pt", "predictions.csv", "assignments.csv", "classes.csv")
-OUR_FILES += ("split.csv", "skipped.csv", "features.npz", "sheets")
+OUR_FILES = ["config.json", "metrics.csv", "checkpoint.pt", "predictions.csv", "assignments.csv", "classes.csv"]
+OUR_FILES += ["split.csv", "skipped.csv", "features.npz", "sheets"]
 # A resumed run may change these. The data may move, since it is known by its content.
 MOVABLE = {"resume", "dataset", "labels", "data_dir", "device", "compile", "save_seconds"}
 
@@ -191,7 +191,8 @@ class Run:
         path = Path(self.args.resume) if self.args.resume else make_out(self.args.out, str(self.about["script"]))
         for leftover in path.glob(".*.????????.tmp") if self.args.resume else ():  # from a kill in mid-write
             leftover.unlink()
-        self.config = vars(self.args) | self.about | {"out": str(path), "resume": None, "fingerprint": data.fingerprint}
+        self.config: dict[str, Any] = vars(self.args) | self.about
+        self.config |= {"out": str(path), "resume": None, "fingerprint": data.fingerprint}
         for name in ("dataset", "labels", "data_dir", "weights"):  # so that --resume works from any folder
             value = self.config.get(name)
             if value and os.path.exists(value) and not is_benchmark(value):
@@ -215,6 +216,11 @@ class Run:
         self.began -= checkpoint["seconds"]
         self.mark = (self.step, time.monotonic())
         self._write_metrics()
+
+    def announce(self, what: str) -> None:
+        encoder = f"{self.args.encoder}{' (frozen)' * getattr(self.args, 'freeze', 0)}, " * bool(self.encoder)
+        resumed = f", from step {self.step:,}" * bool(self.args.resume)
+        say(f"{what}; preset {self.args.preset}, {encoder}{self.device}. Writing to {self.path}{resumed}")
 
     def steps(self, total: int, quicker: str) -> Iterator[int]:
         """The steps still to do. Seeds each, shows progress, and saves: by the clock, after each row of metrics, at
@@ -292,7 +298,9 @@ class Run:
     def _check_finite(self, tensors: list[Tensor]) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
             kept = "The last good checkpoint stays. " * (self.path / "checkpoint.pt").exists()
-            raise BadInput(f"the loss or the weights are no longer finite at step {self.step:,}. {kept}Try a lower --lr")
+            raise BadInput(
+                f"the loss or the weights are no longer finite at step {self.step:,}. {kept}Try a lower --lr"
+            )
 
     def save(self) -> None:
         if fast_path.rank() > 0:

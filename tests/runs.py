@@ -1,0 +1,48 @@
+"""Tiny runs of the three scripts, and readers for what they write."""
+
+import csv
+from pathlib import Path
+
+import torch
+
+import moco
+import pec_cdc
+import promatch
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = {"promatch": promatch, "moco": moco, "pec_cdc": pec_cdc}
+TINY = {
+    "promatch": "--encoder cnn-6-4 --n-labels 12 --steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4",
+    "moco": "--encoder cnn-6-4 --epochs 3 --batch 32 --hidden 32",
+    "pec_cdc": "--encoder cnn-6-4 --weights none --epochs 3 --batch 48",
+}
+
+
+def flags(script, dataset, out, *more):
+    return ["--dataset", str(dataset), "--out", str(out), "--device", "cpu", *TINY[script].split(), *map(str, more)]
+
+
+def train(script, dataset, out, *more):
+    SCRIPTS[script].main(flags(script, dataset, out, *more))
+    return out
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def last(run, column):
+    return float(rows(run / "metrics.csv")[-1][column])
+
+
+def untimed_metrics(run):
+    return [row | {"seconds": "", "images_per_second": ""} for row in rows(run / "metrics.csv")]
+
+
+def weights(run):
+    return torch.load(run / "checkpoint.pt", weights_only=True, map_location="cpu")["model"]
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
