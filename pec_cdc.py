@@ -40,13 +40,15 @@ VARIANTS = {  # who assigns the clusters, and whose confidence selects the pseud
     "pec-neighbours": ("head",     "neighbours"),   # ours
 }
 OURS = dict(variant="pec-neighbours", lr=2e-3, epochs=12, anneal=True)
+SMALL = dict(OURS, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6)
 PRESETS: dict[str, Row] = {
     # The paper's settings, and CDC's where it is silent. The flags' defaults hold them.
     "cifar10":   dict(),
     "cifar100":  dict(encoder_lr=1e-5),
     "cifar20":   dict(encoder_lr=1e-5, mini_clusters=40),
     # Ours.
-    "digits":    dict(OURS, epochs=15, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6),
+    "digits":    dict(SMALL, encoder="cnn-6-16"),
+    "scratch":   dict(SMALL, encoder="cnn-6-32", image_size=32, epochs=50),
     "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True),
     "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
 }
@@ -95,6 +97,8 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         usual = dataset if dataset in PRESETS else "cifar100" if "imagenet" in dataset else "cifar10"
     elif kind == "glyphs" and given.get("weights", "hub") != "hub":
         usual = "digits"
+    elif kind == "photos" and given.get("weights") == "none":
+        usual = "scratch"
     else:
         usual = "frozen" if given.get("freeze", True) else "fine-tune"
     preset = given.get("preset", usual)
@@ -463,6 +467,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.announce(f"{args.variant}: {n:,} images into {args.n_clusters} clusters")
 
     x = data.all.x if args.freeze else fast_path.place(data.all.x, device)
+    if run.step == 0 and encoder and args.weights == "none" and not args.freeze:
+        run_dir.say("The encoder is untrained. Clusters come out far better after moco.py, or with --weights hub.")
+        torch.optim.swa_utils.update_bn([model.strong(x[:: math.ceil(n / args.batch)].to(device))], encoder)
+        fast_path.agree(model)
     features = model.raw_features(x)
     if run.step == 0:
         warm_start(model, features)

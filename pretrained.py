@@ -93,7 +93,10 @@ def from_file(path: Path, shape: Sequence[int], args: argparse.Namespace) -> wrn
         run_dir.check_origin(content, path, None)
         if args.stem or args.stats or args.encoder_size:
             raise BadInput(f"{path} says how its encoder is built, so leave out --stem, --stats and --encoder-size")
-        return from_checkpoint(content)
+        encoder = from_checkpoint(content)
+        if not encoder.side and content["shape"][1:] != list(shape[1:]):  # show it images as large as it learnt from
+            encoder.side = encoder.spec["side"] = max(content["shape"][1:])
+        return encoder
     content = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
     weights = {str(name).replace("module.", ""): t for name, t in content.items() if isinstance(t, Tensor)}
     if "embeddings.cls_token" in weights:
@@ -113,7 +116,8 @@ def from_file(path: Path, shape: Sequence[int], args: argparse.Namespace) -> wrn
         name = "resnet34" if name == "resnet18" and "layer3.2.conv1.weight" in weights else name
         large = weights["conv1.weight"].shape[-1] == 7
         stem, stats = args.stem or ("7x7" if large else "3x3"), args.stats or ("imagenet" if large else "cifar")
-        encoder = wrn.Encoder(name, 3, stem, args.encoder_size or large * input_side(shape), stats)
+        side = input_side(shape) if large else 32 * (max(shape[1:]) > 64)  # 3×3 stems were trained on CIFAR's size
+        encoder = wrn.Encoder(name, 3, stem, args.encoder_size or side, stats)
     wanted = {name: t for name, t in encoder.net.state_dict().items() if t.is_floating_point()}
     faults = {
         "missing": [name for name in wanted if name not in weights],
