@@ -21,7 +21,7 @@ from torch import Tensor
 
 from command_line import BadInput
 from csv_files import atomic, printable, read_labels, some
-from image_folder import find_images, fit, is_image, median_side, read_images
+from image_folder import find_images, fit, is_image, usual_side, read_images
 
 BENCHMARKS = ("digits", "cifar10", "cifar100", "cifar20", "svhn", "eurosat", "mini-imagenet", "imagenet100")
 FOLDER_BENCHMARKS = {"eurosat": (64, 10), "mini-imagenet": (84, 100), "imagenet100": (224, 100)}  # side, classes
@@ -136,7 +136,7 @@ def load(
         raise BadInput(f"{dataset!r} is not a folder, an .npz file or one of {', '.join(BENCHMARKS)}")
     elif path.is_dir():
         layout = folder_layout(path, find_images(path), strict=not (labels or shape))
-        source = read_folder(path, layout, shape or (3, *[min(max_side, median_side(path, list(layout)))] * 2))
+        source = read_folder(path, layout, shape or (3, *[min(max_side, usual_side(path, list(layout)))] * 2))
     elif path.suffix.lower() == ".npz":
         source = read_npz(path, max_side, shape)
     elif shape and is_image(str(path)):

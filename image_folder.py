@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import statistics
 import sys
 import time
 import warnings
@@ -116,15 +115,15 @@ def open_image(path: Path) -> Image.Image:
     return Image.open(path)
 
 
-def median_side(root: Path, names: list[str]) -> int:
-    """The median shorter side, from the headers of at most 500 evenly spaced files."""
+def usual_side(root: Path, names: list[str]) -> int:
+    """The shorter side that one image in twenty exceeds, from the headers of at most 500 evenly spaced files."""
     names = [name for name in names if os.path.splitext(name)[1].lower() not in UNREADABLE]
     sides = []
     with warnings.catch_warnings(action="ignore"):
         for name in names[:: len(names) // 501 + 1]:
             with suppress(Exception), open_image(root / name) as image:  # `decode` reports the broken ones
                 sides.append(min(image.size))
-    return statistics.median_high(sides or [224])
+    return sorted(sides)[len(sides) * 19 // 20] if sides else 224
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

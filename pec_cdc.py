@@ -455,6 +455,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise BadInput("say how many groups to look for, from 2 to 2,000, with --n-clusters N")
     if args.n_clusters > n:
         raise BadInput(f"--n-clusters {args.n_clusters} is more than the {n} images")
+    if args.preset == "frozen" and "epochs" not in args.typed:  # a head needs so many updates, not so many passes
+        args.epochs = min(args.epochs, math.ceil(1_200_000 / n))
     fast_path.check_batches(args.batch)
     fast_path.seed(device, args.seed)
     encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 import image_folder
 from command_line import BadInput
-from image_folder import cache_dir, decode, find_images, median_side, read_images
+from image_folder import cache_dir, decode, find_images, usual_side, read_images
 
 SHAPE = (3, 8, 8)
 NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
@@ -107,10 +107,10 @@ def test_a_large_jpeg_is_close_to_a_full_decode_and_centre_crop(tmp_path):
     assert np.abs(decode(tmp_path / "a.jpg", (3, 64, 64)) - expected).mean() < 2
 
 
-def test_median_side(root):
+def test_usual_side(root):
     for i, size in enumerate([(90, 30), (40, 90), (50, 50)]):
         save(root / f"{i}.png", size=size)
-    assert median_side(root, ["0.png", "1.png", "2.png", "missing.png"]) == 40
+    assert usual_side(root, ["0.png", "1.png", "2.png", "missing.png"]) == 40
 
 
 def test_what_cannot_be_read_is_named_with_a_reason(root):

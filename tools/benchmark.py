@@ -428,7 +428,7 @@ def our_selection(device: torch.device, variant: str, n: int) -> Call:
     args = settings(f"pec_cdc --preset frozen --variant {variant} --n-clusters {CLUSTERS}")
     features = torch.from_numpy(blobs(n, 128)[0])
     model = fast_path.to_device(pec_cdc.PECCDC(args, None, n, features.shape[1:]), device).eval()
-    pec_cdc.warm_start(model, features[:1000], 3)
+    pec_cdc.warm_start(model, features[:1000])
     z, near = model.each(model.whiten, features), torch.randint(n, (n, args.neighbours), device=device)
     calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
     return partial(pec_cdc.choose_pseudo_labels, model, calibrator, z, near)
