@@ -59,7 +59,7 @@ def make_parser() -> Parser:
     parser = Parser(__doc__, PRESETS)
     pretrained.add_flags(parser, "resnet18", "--moco-ckpt")
     add = parser.add_argument_group("PEC-CDC").add_argument
-    add("--predict", metavar="DIR", help="assign --dataset to this run's clusters")
+    add("--predict", metavar="DIR", help="assign --dataset (default: the run's own) to this run's clusters")
     add("--n-clusters", type=number(int, 2, 2000, "2 to 2,000"), help="C (default: the number of classes, if known)")
     add("--variant", choices=list(VARIANTS), default="pec-cdc", help="see VARIANTS in the script")
     add("--start", choices=["graph", "kmeans"], default="graph", help="the first partition: ours, or CDC's kind")
@@ -444,7 +444,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = fast_path.start(args.device)
     if args.predict:
         model = load_model(args.predict, device)
-        data = image_data.load(args.dataset, args.data_dir, shape=model.shape)
+        data = image_data.load(args.typed.get("dataset", model.args.dataset), args.data_dir, shape=model.shape)
         write_assignments(model, model.features(data.all.x), data, run_dir.make_out(args.out, "assignments"))
         return
 

@@ -10,9 +10,9 @@ Equations and lines are numbered as in "ProMatch: Semi-Supervised Learning with 
 Algorithm 1; see docs/promatch.md. Shapes: B images in a batch, C classes, D features, L slots in a queue.
 """
 
-import argparse
 import copy
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -74,7 +74,7 @@ def make_parser() -> Parser:
     parser = Parser(__doc__, PRESETS)
     pretrained.add_flags(parser, encoder="wrn-28-2")
     add = parser.add_argument_group("ProMatch").add_argument
-    add("--predict", metavar="DIR", help="label --dataset with this run's model")
+    add("--predict", metavar="DIR", help="label --dataset (default: the run's own) with this run's model")
     add("--n-labels", type=count, help="labels to train on, drawn equally from the classes (your own data: all)")
     add("--n-val", type=whole, help="labelled images to hold out for validation")
     add("--lambda-u", type=non_negative, default=1.0, help="weight of the pseudo-label loss in Eq. 5")
@@ -105,7 +105,7 @@ def make_parser() -> Parser:
     return parser
 
 
-def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_args(argv: Sequence[str] | None) -> Namespace:
     parser = make_parser()
     given = parser.given(argv)
     if stored := run_dir.stored_settings("promatch", given):
@@ -222,7 +222,7 @@ class Views(NamedTuple):
     strong: randaugment.View  # Ω
 
 
-def image_views(args: argparse.Namespace) -> Views:
+def image_views(args: Namespace) -> Views:
     weak = partial(randaugment.weak, flip=args.flip)
     strong = partial(randaugment.fixed if args.augment == "fixed" else randaugment.strong, flip=args.flip)
     return Views(randaugment.plain, weak, weak, strong)
@@ -253,7 +253,7 @@ class ProMatch(nn.Module):
 
     prior: Tensor  # (C,) the running mean of the guesses
 
-    def __init__(self, args: argparse.Namespace, encoder: wrn.Encoder | None, classes: list[str], shape: Sequence[int]):
+    def __init__(self, args: Namespace, encoder: wrn.Encoder | None, classes: list[str], shape: Sequence[int]) -> None:
         super().__init__()
         self.args, self.classes, self.shape, self.views = args, classes, tuple(shape), image_views(args)
         dim = encoder.dim if encoder else shape[0]
@@ -372,7 +372,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = fast_path.start(args.device)
     if args.predict:
         model = load_model(args.predict, device)
-        data = image_data.load(args.dataset, args.data_dir, shape=model.shape)
+        data = image_data.load(args.typed.get("dataset", model.args.dataset), args.data_dir, shape=model.shape)
         write_predictions(model, model.features(data.all.x), data, run_dir.make_out(args.out, "predictions"))
         return
 
@@ -396,13 +396,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         x = fast_path.place(data.all.x, device)
     y = data.all.y.to(x.device)
     labelled = label_split.even_out(split.labelled, data.all.y) if args.balanced else split.labelled
-    labelled_batches = fast_path.batches(labelled.to(x.device), args.batch, (args.seed, 0), run.step)
-    unlabelled_batches = fast_path.batches(
-        split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step
-    )
+    x_batches = fast_path.batches(labelled.to(x.device), args.batch, (args.seed, 0), run.step)
+    u_batches = fast_path.batches(split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step)
 
     for s in run.steps(args.steps, quicker="Try --preset fast, or fewer --steps."):
-        i, j, rate = next(labelled_batches), next(unlabelled_batches), learning_rate(args.schedule, s / args.steps)
+        i, j, rate = next(x_batches), next(u_batches), learning_rate(args.schedule, s / args.steps)
         run.add(step(x[i], y[i], x[j], y[j], rate, s))
         if (s + 1) % args.eval_every == 0 or s + 1 == args.steps:
             means = run.means()
@@ -411,9 +409,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 checked = means.get(f"checked_{name}")
                 row[f"mask_{name}"] = means.get(f"mask_{name}")
                 row[f"pseudo_error_{name}"] = means[f"wrong_{name}"] / checked if checked else None
-            row |= evaluate(model, x[split.test], y[split.test], "test") | evaluate(
-                model, x[split.val], y[split.val], "val"
-            )
+            for name, rows in (("test", split.test), ("val", split.val)):
+                row |= evaluate(model, x[rows], y[rows], name)
             images = args.batch + args.unlabelled_batch * ("mask_u" in means)
             row |= {"lr": rate * args.lr, "images_per_second": run.steps_per_second() * images}
             run.log(row, shown=("loss", "mask_u", "val_acc", "test_acc"))

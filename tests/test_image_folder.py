@@ -110,7 +110,8 @@ def test_a_large_jpeg_is_close_to_a_full_decode_and_centre_crop(tmp_path):
 def test_usual_side(root):
     for i, size in enumerate([(90, 30), (40, 90), (50, 50)]):
         save(root / f"{i}.png", size=size)
-    assert usual_side(root, ["0.png", "1.png", "2.png", "missing.png"]) == 40
+    assert usual_side(root, ["0.png", "1.png", "2.png", "missing.png"]) == 50
+    assert usual_side(root, ["0.png"] * 39 + ["2.png"]) == 30  # one large image does not enlarge the rest
 
 
 def test_what_cannot_be_read_is_named_with_a_reason(root):
