@@ -65,8 +65,9 @@ def test_ranks_split_the_batch_that_one_process_would_get(monkeypatch):
         pretend_rank(monkeypatch, rank, 3)
         shares.append(take(20, rows, 12, start=250))
     assert torch.equal(torch.cat(shares, 1), whole)
+    fast_path.check_batches(12, 3)
     with pytest.raises(BadInput, match="batch of 8 does not divide among 3"):
-        take(1, rows, 8)
+        fast_path.check_batches(12, 8)
 
 
 # ---------------------------------------------------------------- inference

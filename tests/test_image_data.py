@@ -107,20 +107,21 @@ def test_a_label_file_replaces_the_folders_labels(capsys):
     assert "without labels" in capsys.readouterr().err
 
 
-def test_fingerprints_follow_the_content():
-    def prints(*args, **kwargs):
-        data = load(*args, **kwargs)
-        return data.fingerprint, data.pixels_fingerprint
-
-    first = prints(folder("a/1.png b/2.png"))
-    assert prints(shutil.copytree("photos", "copy", copy_function=shutil.copy)) == first
+def test_the_fingerprint_follows_the_content():
+    first = load(folder("a/1.png b/2.png")).fingerprint
+    assert load(shutil.copytree("photos", "copy", copy_function=shutil.copy)).fingerprint == first
     Path("labels.csv").write_text("1.png,b\n2.png,a\n")
-    relabelled = prints("photos", labels="labels.csv")
-    assert relabelled[0] != first[0]
-    assert relabelled[1] == first[1]
+    assert load("photos", labels="labels.csv").fingerprint != first
     shutil.copy("photos/a/1.png", "photos/b/2.png")
-    assert not set(prints("photos")) & set(first)
-    assert not set(prints(npz(train_x=IMAGES))) & set(prints(npz(train_x=IMAGES[::-1])))
+    assert load("photos").fingerprint != first
+    assert load(npz(train_x=IMAGES)).fingerprint != load(npz(train_x=IMAGES[::-1])).fingerprint
+
+
+def test_train_and_test_are_slices_of_all():
+    data = load(folder("train/a/1.png train/b/2.png test/b/3.png"))
+    assert data.all.names == data.train.names + data.test.names == ["train/a/1.png", "train/b/2.png", "test/b/3.png"]
+    assert data.all.y.tolist() == data.train.y.tolist() + data.test.y.tolist() == [0, 1, 1]
+    assert (data.train.x.data_ptr(), data.test.x.data_ptr()) == (data.all.x.data_ptr(), data.all.x[2].data_ptr())
 
 
 def test_prediction_sees_the_pixels_that_training_saw():

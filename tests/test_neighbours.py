@@ -51,6 +51,18 @@ def test_a_duplicate_finds_its_copies_and_never_itself(k):
         assert len(set(near)) == k and i not in near and {j % 5 for j in near} == {i % 5}
 
 
+def test_most_alike_finds_other_rows_of_the_same_group():
+    x, labels = blobs([60, 30, 10], 0.1)
+    near = neighbours.most_alike(F.normalize(x), 5, 3)
+    assert near.shape == (100, 5) and (near != torch.arange(100)[:, None]).all()
+    assert (labels[near] == labels[:, None]).all()
+
+
+def test_a_random_neighbour_is_any_of_the_rows_own():
+    z, near = 10 * torch.arange(4), torch.tensor([[1, 2], [0, 3], [0, 1], [1, 2]])
+    assert set(neighbours.random_neighbour(z, near, torch.ones(50, dtype=torch.long)).tolist()) == {0, 30}
+
+
 def test_kmeans_finds_uneven_blobs():
     x, labels = blobs([200, 100, 40, 20, 5, 5], 0.02)
     before = x.clone()
@@ -70,11 +82,12 @@ def test_kmeans_converges_to_an_error_as_low_as_scikit_learns(careful):
 def test_kmeans_keeps_its_best_restart():
     x = torch.randn(200, 2)
     torch.manual_seed(1)
-    singles = [neighbours.kmeans(x, 8, rounds=50) for _ in range(5)]
-    errors = [(x - means(x, clusters)[clusters]).square().sum().item() for clusters in singles]
-    assert len(set(errors)) > 1
+    singles, reported = neighbours.kmeans_restarts(x, 8, restarts=5, rounds=50)
+    errors = torch.stack([(x - means(x, clusters)[clusters]).square().sum() for clusters in singles])
+    assert len(set(errors.tolist())) > 1
+    torch.testing.assert_close(reported + x.square().sum(), errors, atol=1e-3, rtol=0)
     torch.manual_seed(1)
-    assert torch.equal(neighbours.kmeans(x, 8, rounds=50, restarts=5), singles[np.argmin(errors)])
+    assert torch.equal(neighbours.kmeans(x, 8, rounds=50, restarts=5), singles[errors.argmin()])
 
 
 @pytest.mark.parametrize("distinct", [1, 3])
@@ -118,16 +131,23 @@ def test_the_spectrum_separates_a_graphs_components(spread):
 @pytest.mark.parametrize(("n", "inputs", "dim"), [(200, 16, 4), (200, 6, 128), (3, 16, 8)])
 def test_whitened_rows_have_one_length_and_the_fit_is_saved(n, inputs, dim):
     x = torch.randn(n, inputs) + 3
-    whiten, restored = neighbours.Whitener(inputs, dim, 0.5), neighbours.Whitener(inputs, dim, 0.5)
-    whiten.fit(x)
+    whiten, restored = neighbours.Whitener(inputs, dim), neighbours.Whitener(inputs, dim)
+    whiten.fit(x, power=0.5)
     restored.load_state_dict(whiten.state_dict())
     z = whiten(x)
     assert z.shape == (n, min(inputs, dim)) and torch.equal(restored(x), z)
     torch.testing.assert_close(z.square().mean(1), torch.ones(n))
 
 
+def test_whitening_ignores_a_feature_without_emphasis():
+    whiten, x = neighbours.Whitener(5), torch.randn(50, 5)
+    whiten.fit(x, emphasis=torch.tensor([1, 1, 0, 1, 0.3]), power=0.4)
+    torch.testing.assert_close(whiten(x + 9 * torch.eye(5)[2]), whiten(x))
+    assert not torch.allclose(whiten(x + 9 * torch.eye(5)[4]), whiten(x), atol=0.1)
+
+
 @pytest.mark.parametrize("value", [0.0, 2.0])
 def test_whitening_identical_rows_stays_finite(value):
-    whiten, x = neighbours.Whitener(6, 4, 1), torch.full((10, 6), value)
-    whiten.fit(x)
+    whiten, x = neighbours.Whitener(6, 4), torch.full((10, 6), value)
+    whiten.fit(x, power=1)
     assert whiten(torch.cat([x, torch.randn(2, 6)])).isfinite().all()

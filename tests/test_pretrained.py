@@ -135,7 +135,7 @@ def test_every_layout_gives_the_original_networks_output(path, source):
     layout, name, stem = LAYOUTS[source]
     net, x = trained(name, stem), torch.randn(2, 3, 16, 16)
     encoder = load(path, layout(net.state_dict()), *(["--stem", stem] if stem == "3x3-pad2" else []))
-    stats, side = ("imagenet", 112) if stem == "7x7" else ("cifar", 0)
+    stats, side = ("imagenet", 84) if stem == "7x7" else ("cifar", 0)
     assert encoder.spec == {"name": name, "channels": 3, "stem": stem, "side": side, "stats": stats}
     torch.testing.assert_close(encoder.net(x), net(x))
 
@@ -211,7 +211,7 @@ def test_pickled_code_is_not_run(path, tmp_path):
 
 def own_checkpoint(encoder):
     stored = encoder and {"spec": encoder.spec, "weights": encoder.state_dict()}
-    return {"format": run_dir.FORMAT, "script": "moco", "encoder": stored}
+    return {"format": run_dir.FORMAT, "script": "moco", "config": {}, "encoder": stored, "model": {}, "optimisers": []}
 
 
 @pytest.mark.parametrize(("flag", "name"), [("--moco-ckpt", "checkpoint.pt"), ("--weights", ""), ("--resume", "")])
@@ -235,8 +235,9 @@ def test_our_own_checkpoints_without_a_usable_encoder_get_one_line(path):
         ([], (3, 64, 64), {"stem": "3x3", "side": 0}),
         ([], (3, 40, 84), {"stem": "7x7", "side": 0}),
         (["--stem", "7x7", "--encoder-size", 48], SHAPE, {"stem": "7x7", "side": 48}),
-        (["--encoder", "dinov2-small"], SHAPE, {"side": 112}),
-        (["--encoder", "dinov2-small"], (3, 100, 150), {"side": 224}),
+        (["--encoder", "dinov2-small"], SHAPE, {"side": 84}),
+        (["--encoder", "dinov2-small"], (3, 100, 150), {"side": 196}),
+        (["--encoder", "dinov2-small"], (3, 500, 500), {"side": 224}),
     ],
 )
 def test_a_fresh_encoder_suits_the_images(argv, shape, expected):
@@ -247,7 +248,9 @@ def test_a_fresh_encoder_suits_the_images(argv, shape, expected):
 # ---------------------------------------------------------------- downloads
 
 
-@pytest.mark.parametrize("error", [urllib.error.URLError("no network"), http.client.IncompleteRead(b"")])
+@pytest.mark.parametrize(
+    "error", [urllib.error.URLError("no network"), http.client.IncompleteRead(b""), RuntimeError("invalid hash value")]
+)
 @pytest.mark.parametrize(("name", "other"), [("resnet18", "dinov2-small"), ("dinov2-small", "resnet18")])
 def test_a_failed_download_names_the_alternatives(monkeypatch, name, other, error):
     def fail(*args, **kwargs):
@@ -255,20 +258,21 @@ def test_a_failed_download_names_the_alternatives(monkeypatch, name, other, erro
 
     monkeypatch.setattr(torch.hub, "download_url_to_file", fail)
     message = refusal(pretrained.encoder_for, flags("--encoder", name, "--weights", "hub"), SHAPE)
-    for part in (pretrained.HUB[name], "--weights FILE", f"--encoder {other}", "--weights none"):
+    for part in (pretrained.HUB[name][0], "--weights FILE", f"--encoder {other}", "--weights none"):
         assert part in message
 
 
 def test_weights_are_downloaded_once(monkeypatch):
-    urls = []
+    urls, (repository, sha256) = [], pretrained.HUB["resnet18"]
 
-    def fetch(url, destination, progress):
+    def fetch(url, destination, hash_prefix, progress):
+        assert hash_prefix == sha256
         urls.append(url)
         Path(destination).write_text("weights")
 
     monkeypatch.setattr(torch.hub, "download_url_to_file", fetch)
     assert [pretrained.download("resnet18").read_text() for _ in range(2)] == ["weights"] * 2
-    assert len(urls) == 1 and pretrained.HUB["resnet18"] in urls[0]
+    assert len(urls) == 1 and repository in urls[0]
 
 
 def test_an_encoder_without_published_weights_says_so():
@@ -305,7 +309,7 @@ def dinov2():
 
 
 def plain_dinov2(weights, images):
-    """The class token, computed straight from Hugging Face's layout."""
+    """The class token and three blocks' mean patch tokens, computed straight from Hugging Face's layout."""
 
     def pair(name):
         return weights[f"{name}.weight"], weights[f"{name}.bias"]
@@ -317,7 +321,7 @@ def plain_dinov2(weights, images):
     positions = weights["embeddings.position_embeddings"][0]
     patches = patches + F.interpolate(positions[1:].T.reshape(1, 384, 37, 37), patches.shape[2:], mode="bicubic")
     token = (weights["embeddings.cls_token"] + positions[0]).expand(len(images), 1, 384)
-    x = torch.cat([token, patches.flatten(2).mT], 1)
+    x, patch_means = torch.cat([token, patches.flatten(2).mT], 1), []
     for layer in (f"encoder.layer.{i}" for i in range(12)):
         y = norm(x, f"{layer}.norm1")
         q, k, v = (
@@ -328,7 +332,8 @@ def plain_dinov2(weights, images):
         x = x + F.linear(y, *pair(f"{layer}.attention.output.dense")) * weights[f"{layer}.layer_scale1.lambda1"]
         y = F.gelu(F.linear(norm(x, f"{layer}.norm2"), *pair(f"{layer}.mlp.fc1")))
         x = x + F.linear(y, *pair(f"{layer}.mlp.fc2")) * weights[f"{layer}.layer_scale2.lambda1"]
-    return norm(x, "layernorm")[:, 0]
+        patch_means.append(norm(x, "layernorm")[:, 1:].mean(1))
+    return torch.cat([norm(x, "layernorm")[:, 0], patch_means[2], patch_means[5], patch_means[8]], 1)
 
 
 def test_converted_dinov2_equals_a_plain_forward_pass(path, dinov2):
