@@ -1,0 +1,236 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from runs import assert_same_weights, flags, last, rows, train, weights
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
+
+import pec_cdc
+import pretrained
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def cluster_table(folder, x, *more):
+    np.savez(folder / "table.npz", train_x=np.float32(x))
+    return train("pec_cdc", folder / "table.npz", folder / "run", "--epochs", 1, *more)
+
+
+def column(run, name):
+    return np.array([float(row[name]) for row in rows(run / "assignments.csv")])
+
+
+def assert_near(tensor, expected):
+    np.testing.assert_allclose(tensor.detach(), expected, rtol=1e-4, atol=1e-6)
+
+
+# ---------------------------------------------------------------- the equations
+
+
+@torch.no_grad()
+def test_the_batched_students_equal_one_network_for_each_cluster():
+    pec, z, cluster = pec_cdc.PEC(6, 3, wide=20, narrow=5, outputs=4), torch.randn(9, 6), torch.arange(9) % 3
+    for tensor in (pec.b1, pec.w2, pec.b2):
+        tensor.normal_()
+    pec.standardise(z)
+    target = pec.teacher(z) - pec.teacher(z).mean(0)
+    target /= target.std(correction=0)
+    expected = torch.zeros(9, 3)
+    for i, c in np.ndindex(9, 3):
+        hidden = F.gelu(F.layer_norm(z[i] @ pec.w1[c] + pec.b1[c, 0], [5]))
+        expected[i, c] = (hidden @ pec.w2[c] + pec.b2[c, 0] - target[i]).norm() ** 2
+    assert_near(pec.errors(z), expected)
+    assert_near(pec.errors(z, cluster), expected[range(9), cluster])
+
+
+def test_eq_6_and_7_normalise_the_scores():
+    errors = 5 * torch.rand(6, 4)
+    scores = [[math.exp(-0.7 * error) for error in row] for row in errors.tolist()]
+    expected = [[score / sum(row) for score in row] for row in scores]
+    assert_near(pec_cdc.pec_logits(errors, torch.tensor(0.7)).softmax(1), expected)
+
+
+def test_alpha_makes_the_confidence_independent_of_the_errors_scale():
+    errors = torch.rand(51, 4)
+    small, large = (pec_cdc.pec_logits(e, pec_cdc.alpha_from(e)) for e in (errors, 1000 * errors))
+    assert_near(small, large)
+    assert pec_cdc.alpha_from(torch.ones(5, 3)).isfinite()
+
+
+@pytest.mark.parametrize("own_score", [False, True])
+@pytest.mark.parametrize("capacity", [1, 12, 60])
+def test_eq_13_to_15_keep_each_clusters_quota(capacity, own_score):
+    cluster = torch.tensor([0] * 35 + [1] * 18 + [3] * 6 + [4])[torch.randperm(60)]  # 2 and 5 are empty
+    conf = torch.randint(2, 9, (60,)) / 8  # with ties
+    score, expected = torch.randn(60) if own_score else conf, []
+    for c in range(6):
+        members = [i for i in range(60) if cluster[i] == c]
+        quota = math.floor(sum(sorted(conf[members].tolist(), reverse=True)[:capacity]))
+        expected += sorted(members, key=lambda i: -score[i])[:quota]
+    assert pec_cdc.select(cluster, conf, score, 6, capacity).nonzero()[:, 0].tolist() == sorted(expected) != []
+
+
+def test_eq_16_is_the_mean_cross_entropy():
+    logits, cluster = torch.randn(7, 3), torch.randint(3, (7,))
+    terms = [math.log(sum(map(math.exp, row))) - row[c] for row, c in zip(logits.tolist(), cluster, strict=True)]
+    assert_near(pec_cdc.clustering_loss(logits, cluster), sum(terms) / 7)
+
+
+@pytest.mark.parametrize("cluster", [[0, 0, 5, 0, 2, 0, 5], [3] * 7, list(range(7))])
+def test_eq_17_weighs_the_clusters_equally(cluster):
+    errors = torch.rand(7)
+    means = [np.mean([errors[i] for i in range(7) if cluster[i] == c]) for c in set(cluster)]
+    assert_near(pec_cdc.pec_loss(errors, torch.tensor(cluster)), np.mean(means))
+
+
+def test_cdcs_loss_is_a_soft_cross_entropy_less_the_means_entropy():
+    logits, p, mini = torch.randn(8, 3), torch.randn(8, 3).softmax(1), [0, 4, 0, 2, 4, 4, 0, 0]
+    q, expected = logits.softmax(1).tolist(), 0
+    for c in range(3):
+        for i in range(8):
+            expected -= np.mean([p[j, c] for j in range(8) if mini[j] == mini[i]]) * math.log(q[i][c]) / 8
+        mean = np.mean([row[c] for row in q])
+        expected += mean * math.log(mean)
+    assert_near(pec_cdc.calibration_loss(logits, p, torch.tensor(mini)), expected)
+
+
+def test_the_neighbours_vote_is_their_mean_rescaled_to_the_sizes():
+    p, near, sizes = torch.randn(20, 3).softmax(1), torch.randint(20, (20, 4)), [12.0, 6.0, 2.0]
+    votes = [[np.mean([p[j, c] for j in row]) for c in range(3)] for row in near]
+    for _ in range(10):
+        totals = [sum(row[c] for row in votes) for c in range(3)]
+        votes = [[row[c] * sizes[c] / totals[c] for c in range(3)] for row in votes]
+        votes = [[vote / sum(row) for vote in row] for row in votes]
+    found = pec_cdc.neighbour_vote(p, near, torch.tensor(sizes))
+    assert_near(found, votes)
+    np.testing.assert_allclose(found.sum(0), sizes, atol=0.01)
+    assert pec_cdc.neighbour_vote(torch.eye(3)[[0] * 20], near, torch.ones(3)).isfinite().all()
+
+
+@pytest.mark.parametrize("n_clusters", [2, 5])
+@pytest.mark.parametrize(("n", "share"), [(1000, 0), (1000, 0.4), (1000, 1), (0, 0.4)])
+def test_label_noise_makes_exactly_its_share_wrong(n, share, n_clusters):
+    cluster = torch.arange(n) % n_clusters
+    noisy = pec_cdc.corrupt(cluster, share, n_clusters)
+    shifts = Counter(((noisy - cluster) % n_clusters).tolist())
+    assert n - shifts[0] == share * n and set(noisy.tolist()) <= set(range(n_clusters))
+    assert all(shifts[s] == pytest.approx(share * n / (n_clusters - 1), rel=0.3) for s in range(1, n_clusters))
+
+
+@pytest.mark.parametrize(
+    ("stream", "trained"), [("calibration_stream", {"pec"}), ("semantic_stream", {"encoder", "head"})]
+)
+def test_only_the_clustering_loss_reaches_the_encoder(stream, trained, bars, tmp_path):
+    args = pec_cdc.parse_args(flags("pec_cdc", bars, tmp_path, "--n-clusters", 3, "--variant", "pec-cdc"))
+    model = pec_cdc.PECCDC(args, pretrained.encoder_for(args, (1, 8, 8)), 6, (1, 8, 8))
+    getattr(model, stream)(torch.randint(256, (6, 1, 8, 8), dtype=torch.uint8), torch.arange(6) % 3).backward()
+    reached = [name for name, p in model.named_parameters() if p.grad is not None]
+    assert {name.split(".")[0] for name in reached} == trained and not any("teacher" in name for name in reached)
+
+
+# ---------------------------------------------------------------- whole runs
+
+
+@pytest.mark.parametrize("variant", pec_cdc.VARIANTS)
+def test_every_variant_clusters_the_blobs(variant, blobs, tmp_path, capsys):
+    run = train("pec_cdc", blobs, tmp_path, "--variant", variant, "--epochs", 1)
+    said, table = capsys.readouterr().out, rows(run / "metrics.csv")
+    assert said.startswith(f"{variant}: 240 images into 4 clusters") and "warning" not in said
+    assert [row["epoch"] for row in table] == ["0", "1"] and last(run, "selected") > 0.5
+    assert last(run, "ari") == pytest.approx(adjusted_rand_score(np.arange(240) % 4, column(run, "cluster")), abs=1e-5)
+    assert last(run, "acc") > 0.98 and list(rows(run / "assignments.csv")[0])[1:] == [
+        "cluster",
+        "confidence",
+        "novelty",
+    ]
+
+
+def test_uneven_clusters_stay_uneven_and_the_metrics_need_no_labels(tmp_path):
+    rng, y = np.random.default_rng(0), np.repeat(range(4), [200, 90, 45, 20])
+    run = cluster_table(tmp_path, 2 * rng.normal(size=(4, 24))[y] + rng.normal(size=(355, 24)), "--n-clusters", 4)
+    assert adjusted_rand_score(y, column(run, "cluster")) > 0.95
+    sizes = Counter(column(run, "cluster")).values()
+    assert (last(run, "smallest_cluster"), last(run, "largest_cluster")) == (min(sizes), max(sizes))
+    assert last(run, "neighbour_agreement") > 0.9 and last(run, "changed") < 0.05
+    assert not rows(run / "metrics.csv")[-1].get("acc")
+
+
+def test_labels_only_ever_score(bars, tmp_path):
+    arrays, more = dict(np.load(bars)), ("--n-clusters", 3, "--epochs", 1, "--batch", 90)
+    np.savez(tmp_path / "scrambled.npz", **arrays | {"train_y": np.random.default_rng(0).integers(3, size=150)})
+    np.savez(tmp_path / "absent.npz", train_x=arrays["train_x"], test_x=arrays["test_x"])
+    run = train("pec_cdc", bars, tmp_path / "true", *more)
+    for name in ("scrambled", "absent"):
+        assert_same_weights(run, train("pec_cdc", tmp_path / f"{name}.npz", tmp_path / name, *more))
+    assert last(run, "acc") > last(tmp_path / "scrambled", "acc")
+
+
+def test_label_noise_reaches_the_pseudo_labels(blobs, tmp_path):
+    more = "--variant pec-cdc --start kmeans --label-noise 0.4 --epochs 1 --lr 1e-5"
+    saved = weights(train("pec_cdc", blobs, tmp_path, *more.split()))
+    wrong = (saved["pseudo_label"] != saved["assigned"])[saved["pseudo_label"] >= 0]
+    assert wrong.float().mean().item() == pytest.approx(0.4, abs=0.02)
+
+
+def test_novelty_ranks_strangers_above_new_members(blobs, tmp_path):
+    x = np.load(blobs)["train_x"]
+    run = cluster_table(tmp_path, x[:200], "--n-clusters", 4)
+    np.savez(tmp_path / "new.npz", train_x=np.r_[x[200:], 2 * np.random.default_rng(1).normal(size=(40, 24))])
+    pec_cdc.main(["--predict", str(run), "--dataset", str(tmp_path / "new.npz"), "--out", str(tmp_path / "new")])
+    assert roc_auc_score(np.arange(80) >= 40, column(tmp_path / "new", "novelty")) > 0.9
+    assert np.median(column(run, "novelty")) == pytest.approx(1, abs=0.02)
+
+
+# ---------------------------------------------------------------- when it goes badly
+
+
+def test_an_empty_selection_is_reported_and_the_run_ends(tmp_path, capsys):
+    run = cluster_table(tmp_path, np.eye(6), "--n-clusters", 6, "--variant", "pec-cdc", "--alpha", 1e-6)
+    assert "no image is confident enough" in capsys.readouterr().out
+    assert last(run, "selected") == 0 and len(column(run, "cluster")) == 6
+
+
+def test_identical_rows_are_reported_as_a_collapse(tmp_path, capsys):
+    run = cluster_table(tmp_path, np.ones((30, 5)), "--n-clusters", 3)
+    assert "collapse: one cluster holds 100% of the images; the encoder hardly tells" in capsys.readouterr().out
+    assert np.isfinite([column(run, "confidence"), column(run, "novelty")]).all()
+
+
+def test_dead_clusters_are_named(tmp_path, capsys):
+    run = cluster_table(tmp_path, np.eye(5)[np.arange(30) % 2], "--n-clusters", 4)
+    dead = sorted(set(range(4)) - set(column(run, "cluster")))
+    assert len(dead) == 2 and f"clusters {dead} are empty" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("n", "variant"), [(2, "cdc"), (5, "pec-neighbours")])
+def test_as_many_clusters_as_images(n, variant, tmp_path):
+    run = cluster_table(tmp_path, np.eye(n), "--n-clusters", n, "--variant", variant)
+    assert sorted(column(run, "cluster")) == list(range(n))
+
+
+@pytest.mark.parametrize(("more", "cause"), [((), "--n-clusters N"), (("--n-clusters", 7), "more than the 6 images")])
+def test_an_impossible_number_of_clusters_gets_one_line_and_no_folder(more, cause, tmp_path):
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}$"):
+        cluster_table(tmp_path, np.eye(6), *more)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("dataset", ["digits", "cifar100"])
+def test_a_benchmark_without_an_encoder_prints_the_moco_command(dataset, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        pec_cdc.main(["--dataset", dataset, "--data-dir", str(tmp_path), "--out", str(tmp_path / "run")])
+    assert f"python moco.py --dataset {dataset} --data-dir {tmp_path} --out runs/moco" in stop.value.code
+    assert "--moco-ckpt runs/moco/checkpoint.pt" in stop.value.code and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("dataset", "rate"), [("cifar10", 5e-5), ("cifar20", 1e-5), ("cifar100", 1e-5)])
+def test_a_benchmark_gets_the_papers_method_and_settings(dataset, rate):
+    args = pec_cdc.parse_args(["--dataset", dataset, "--moco-ckpt", "moco.pt"])
+    assert (args.variant, args.epochs, args.batch, args.lr, args.encoder_lr) == ("pec-cdc", 100, 256, 1e-4, rate)
+    assert not args.freeze
