@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import fast_path
 from command_line import BadInput
 from csv_files import atomic, write_csv
-from image_data import Data, is_benchmark
+from image_data import BENCHMARKS, Data
 from optimisers import Optimiser
 from wrn import Encoder
 
@@ -29,6 +29,8 @@ OUR_FILES = ["config.json", "metrics.csv", "checkpoint.pt", "predictions.csv", "
 OUR_FILES += ["split.csv", "skipped.csv", "features.npz", "sheets"]
 # A resumed run may change these. The data may move, since it is known by its content.
 MOVABLE = {"resume", "dataset", "labels", "data_dir", "device", "compile", "save_seconds"}
+# The settings that are paths, and the words that are not, even if a folder has that name.
+PATHS = {"dataset": BENCHMARKS, "labels": (), "data_dir": (), "weights": ("hub", "none")}
 
 
 def say(line: str) -> None:
@@ -97,6 +99,8 @@ def read_checkpoint(folder: str | Path, script: str | None) -> dict[str, Any]:
         raise BadInput(f"{folder} is not a run's folder with a checkpoint.pt")
     checkpoint = read_tensors(path)
     check_origin(checkpoint, path, script)
+    if missing := {"config", "encoder", "model", "optimisers"} - set(checkpoint):
+        raise BadInput(f"{path} is damaged: it has no {min(missing)}")
     return checkpoint
 
 
@@ -121,43 +125,60 @@ def stored_settings(script: str, given: Mapping[str, Any]) -> dict[str, Any]:
     except ValueError as error:
         raise BadInput(f"{path} is damaged: {error}") from None
     check_origin(stored, path, script)
+    for name, kind in (("dataset", str), ("device", str), ("fingerprint", str), ("typed", dict)):
+        if not isinstance(stored.get(name), kind):
+            raise BadInput(f"{path} is damaged: it has no {name}")
     stored["out"] = given["resume"]
     for name, value in given.items():
-        same = value in (stored.get(name), stored.get("typed", {}).get(name))
+        same = value in (stored.get(name), stored["typed"].get(name))
         if not (same or name in MOVABLE or (name == "out" and Path(value).resolve() == path.parent.resolve())):
             flag = "--" + name.replace("_", "-")
             raise BadInput(f"{flag} {value} conflicts with the run in {path.parent}, which has {stored.get(name)}")
-    if stored["device"] != "cpu" and not torch.cuda.is_available():
+        if name in PATHS and same and not os.path.exists(value):
+            continue  # the first command again, from another folder: the stored path still leads to the file
+        if name in MOVABLE or name in PATHS:
+            stored[name] = value
+    if "device" not in given and stored["device"] != "cpu" and not torch.cuda.is_available():
         stored["device"] = "auto"
-    return stored | dict(given)
+    return stored
 
 
 # ---------------------------------------------------------------- writing a run
 
 
-def check_out(out: str | None) -> None:
-    """Refuse an --out in which we would overwrite something."""
+def check_out(out: str | None, ours: str = "") -> None:
+    """Refuse an --out in which we would overwrite something, other than the file `ours`."""
     if out and Path(out).is_file():
         raise BadInput(f"--out {out} is a file, not a folder")
     for name in OUR_FILES if out else ():
-        if (Path(str(out)) / name).exists():
+        if name != ours and (Path(str(out)) / name).exists():
             raise BadInput(f"--out {out} already holds a run ({name}): choose another, or carry it on with --resume")
 
 
-def make_out(out: str | None, script: str) -> Path:
-    """Make the folder that --out names, or a new one under runs/."""
-    if out:
-        check_out(out)
-        Path(out).mkdir(parents=True, exist_ok=True)
-        return Path(out)
+def claim(out: str | None, script: str, first: str) -> Path:
+    """Make the folder that --out names, or a new one under runs/. Its `first` file is made at once, empty, which
+    only one of two racing runs can do."""
+    check_out(out)
     for attempt in itertools.count(1):
-        path = Path("runs") / f"{script}-{time.strftime('%Y%m%d-%H%M%S')}{f'-{attempt}' * (attempt > 1)}"
+        path = Path(out or f"runs/{script}-{time.strftime('%Y%m%d-%H%M%S')}{f'-{attempt}' * (attempt > 1)}")
+        path.mkdir(parents=True, exist_ok=True)
         try:
-            path.mkdir(parents=True)
+            (path / first).touch(exist_ok=False)
             break
         except FileExistsError:  # another run began in this second
-            continue
+            if out:
+                raise BadInput(f"--out {out} already holds a run ({first}): choose another") from None
+    try:
+        check_out(out, ours=first)  # a rival of another kind has another first file
+    except BadInput:
+        (path / first).unlink()
+        raise
     return path
+
+
+def make_out(out: str | None, answers: str) -> Path:
+    """One folder, for all ranks, for the "predictions" or "assignments" of --predict."""
+    return fast_path.from_rank_zero(lambda: claim(out, answers, f"{answers}.csv"))
 
 
 class Run:
@@ -178,7 +199,7 @@ class Run:
         self.step, self.began = 0, time.monotonic()
         self.rows: list[dict[str, Any]] = []
         self.names: list[str] = []  # of the step's statistics, whose sums since the last row are `sums`
-        self.sums, self.summed = torch.zeros(0), 0
+        self.sums, self.summed = torch.zeros(0, device=self.device), 0
         self.mark = (0, self.began)  # the step and time from which the speed is measured
         if args.resume and args.fingerprint != data.fingerprint:
             raise BadInput(f"--dataset {args.dataset} has other images or labels than the run in {args.resume} had")
@@ -188,19 +209,24 @@ class Run:
         fast_path.agree(model)
 
     def _open(self, data: Data) -> Path:
-        path = Path(self.args.resume) if self.args.resume else make_out(self.args.out, str(self.about["script"]))
-        for leftover in path.glob(".*.????????.tmp") if self.args.resume else ():  # from a kill in mid-write
-            leftover.unlink()
-        self.config: dict[str, Any] = vars(self.args) | self.about
-        self.config |= {"out": str(path), "resume": None, "fingerprint": data.fingerprint}
-        for name in ("dataset", "labels", "data_dir", "weights"):  # so that --resume works from any folder
-            value = self.config.get(name)
-            if value and os.path.exists(value) and not is_benchmark(value):
+        self.config: dict[str, Any] = vars(self.args) | self.about | {"resume": None, "fingerprint": data.fingerprint}
+        for name, words in PATHS.items():  # so that --resume works from any folder
+            if (value := self.config.get(name)) and value not in words and os.path.exists(value):
                 self.config[name] = os.path.abspath(value)
         self.config["versions"] = {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
-        if not self.args.resume:
+        if self.args.resume:
+            path = Path(self.args.resume)
+            for leftover in (*path.glob(".*.????????.tmp"), *path.glob("sheets/.*.????????.tmp")):
+                leftover.unlink()  # from a kill in mid-write
+            return path
+        path = claim(self.args.out, str(self.about["script"]), "config.json")
+        self.config["out"] = str(path)
+        try:
             with atomic(path / "config.json") as file:
                 file.write(json.dumps(self.config, indent=2).encode())
+        except BaseException:
+            (path / "config.json").unlink()  # no run began, so the same command may try again
+            raise
         return path
 
     def _last_checkpoint(self) -> dict[str, Any] | None:
@@ -245,7 +271,7 @@ class Run:
                 progress.show(self.step)
                 stop = caught[0] if caught else 0
                 if self.step % 16 == 0 or self.device.type == "cpu":  # reading from a GPU makes the host wait
-                    self._check_finite([self.sums])
+                    self.check_finite(weights=False)
                     if fast_path.world_size() > 1:
                         stop = int(fast_path.gather(torch.tensor([stop], device=self.device)).max())
                 elif fast_path.world_size() > 1:
@@ -271,7 +297,7 @@ class Run:
 
     def means(self) -> dict[str, float]:
         """The statistics' means since this was last asked."""
-        self._check_finite([self.sums])
+        self.check_finite()
         means = dict(zip(self.names, (self.sums / self.summed).tolist(), strict=True)) if self.summed else {}
         self.summed = 0
         return means
@@ -295,8 +321,10 @@ class Run:
             header = list({name: None for row in reversed(self.rows) for name in row})
             write_csv(self.path / "metrics.csv", header, [[row.get(name) for name in header] for row in self.rows])
 
-    def _check_finite(self, tensors: list[Tensor]) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors):
+    def check_finite(self, weights: bool = True) -> None:
+        """Stop a run that has blown up, before its numbers are used or saved."""
+        tensors = [self.sums, *(self.model.state_dict().values() if weights else ())]
+        if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             kept = "The last good checkpoint stays. " * (self.path / "checkpoint.pt").exists()
             raise BadInput(
                 f"the loss or the weights are no longer finite at step {self.step:,}. {kept}Try a lower --lr"
@@ -305,13 +333,12 @@ class Run:
     def save(self) -> None:
         if fast_path.rank() > 0:
             return
-        weights = self.model.state_dict()
-        self._check_finite([self.sums, *weights.values()])
+        self.check_finite()
         checkpoint = self.about | {
             "config": self.config,
             # The encoder's tensors are among the model's, and torch.save stores them once.
             "encoder": self.encoder and {"spec": self.encoder.spec, "weights": self.encoder.state_dict()},
-            "model": weights,
+            "model": self.model.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
             "seconds": time.monotonic() - self.began,
             **{key: getattr(self, key) for key in ("step", "rows", "names", "sums", "summed")},
