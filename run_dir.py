@@ -209,7 +209,7 @@ class Run:
         fast_path.agree(model)
 
     def _open(self, data: Data) -> Path:
-        self.config: dict[str, Any] = vars(self.args) | self.about | {"resume": None, "fingerprint": data.fingerprint}
+        self.config: dict[str, Any] = {**vars(self.args), **self.about, "resume": None, "fingerprint": data.fingerprint}
         for name, words in PATHS.items():  # so that --resume works from any folder
             if (value := self.config.get(name)) and value not in words and os.path.exists(value):
                 self.config[name] = os.path.abspath(value)
