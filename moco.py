@@ -43,7 +43,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # fmt: on
 
 
-def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+def make_parser() -> Parser:
     parser = Parser(__doc__, PRESETS)
     pretrained.add_flags(parser, encoder="resnet18")
     add = parser.add_argument_group("MoCo").add_argument
@@ -62,7 +62,11 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--optimiser", choices=optimisers.NAMES, default="sgd", help="SGD has momentum 0.9")
     add("--lr", type=positive, default=0.3, help="the highest learning rate")
     add("--weight-decay", type=non_negative, default=1e-4, help="not applied to biases and norms")
+    return parser
 
+
+def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = make_parser()
     given = parser.given(argv)
     if stored := run_dir.stored_settings("moco", given):
         return parser.resolve(stored)

@@ -220,6 +220,8 @@ def first_partition(near: Tensor, n_clusters: int) -> Tensor:
         for times, power in ((1, 0), (2, 4), (3, 8), (5, 8)):
             points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
             candidates.extend(neighbours.kmeans_restarts(points, n_clusters, restarts, rounds=12)[0])
+    used = [len(cluster.unique()) for cluster in candidates]  # leaving clusters empty would cut the fewest edges
+    candidates = [cluster for cluster, n in zip(candidates, used, strict=True) if n == max(used)]
     shared, chance = torch.tensor([agreement(cluster, near) for cluster in candidates]).T
     # Modularity, shared − chance, likes even clusters. It may choose only among those that cut about as few edges,
     # for their evenness, as the cleanest does: else it would halve a large cluster that is truly one.
@@ -273,7 +275,7 @@ class PECCDC(nn.Module):
 
     def view_features(self, z: Tensor, near: Tensor) -> None:
         """With a frozen encoder a view takes rows of z. The strong one is a random neighbour, with noise."""
-        self.weak = z.__getitem__
+        self.weak = lambda rows: z[rows]
         self.strong = lambda rows: torch.normal(neighbours.random_neighbour(z, near, rows), 1.5)
 
     def encode(self, view: Tensor) -> Tensor:
@@ -403,7 +405,9 @@ def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) 
     n_clusters = model.args.n_clusters
     confidence, cluster = model.each(model.logits, z, n_clusters).softmax(1).max(1)
     sizes, selected = cluster.bincount(minlength=n_clusters), (model.pseudo_label >= 0).float().mean().item()
-    cause = "the rates may be too high (--lr, --encoder-lr)" if epoch else "the encoder hardly tells the images apart"
+    cause = "the encoder hardly tells the images apart"
+    if epoch and model.start_sizes.max() <= 0.95 * model.start_sizes.sum():  # the start was sound
+        cause = "the rates may be too high (--lr, --encoder-lr)"
     if sizes.max() > 0.95 * len(z):
         run_dir.say(f"warning: collapse: one cluster holds {sizes.max() / len(z):.0%} of the images; {cause}")
     elif empty := (sizes == 0).nonzero()[:, 0].tolist():

@@ -33,7 +33,7 @@ import randaugment
 import reports
 import run_dir
 import wrn
-from command_line import Parser, Row, command, count, fraction, non_negative, positive, switch, whole
+from command_line import Parser, Row, command, count, fraction, non_negative, number, positive, switch, whole
 
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
@@ -93,7 +93,7 @@ def make_parser() -> Parser:
     add = parser.add_argument_group("optimisation").add_argument
     add("--freeze", action=switch, default=False, help="embed each image once, and train the head alone")
     add("--steps", type=count, default=2**20, help="updates in all")
-    add("--batch", type=count, default=64, help="labelled images a step")
+    add("--batch", type=number(int, 2, 2**20, "2 or more"), default=64, help="labelled images a step")
     add("--unlabelled-batch", type=count, default=64, help="unlabelled images a step (fixmatch: 7 times --batch)")
     add("--optimiser", choices=optimisers.NAMES, default="sgd", help="SGD has Nesterov momentum 0.9")
     add("--lr", type=positive, default=0.03, help="the highest learning rate")
@@ -233,7 +233,7 @@ def feature_views(z: Tensor, n_train: int, k: int = 5) -> Views:
     neighbours, which costs nothing to embed."""
     near = torch.cat([torch.arange(n_train, device=z.device)[:, None], neighbours.nearest_others(z[:n_train], k)], 1)
     weak = partial(neighbours.random_neighbour, z, near)
-    return Views(z.__getitem__, z.__getitem__, weak, lambda rows: F.dropout(weak(rows), 0.2))
+    return Views(lambda rows: z[rows], lambda rows: z[rows], weak, lambda rows: F.dropout(weak(rows), 0.2))
 
 
 class Classifier(nn.Module):
