@@ -335,7 +335,9 @@ def read_benchmark(name: str, data_dir: Path, max_side: int, shape: tuple[int, .
     if path.exists():
         return read_npz(path, max_side, shape)
     if name == "digits":
-        return read_npz(Path(__file__).parent / "samples" / "digits.npz", max_side, shape)
+        if not (path := Path(__file__).parent / "samples" / "digits.npz").exists():
+            raise BadInput(f"the digits are not at {path}: copy samples/ beside the scripts, or pass --dataset")
+        return read_npz(path, max_side, shape)
     if name == "cifar20":
         source = read_benchmark("cifar100", data_dir, max_side, shape)
         coarse = {fine: group for group, members in CIFAR20.items() for fine in members.split()}

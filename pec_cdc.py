@@ -496,7 +496,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if run.step == 0:
         select_and_log(0)
     batches = None
-    for s in run.steps(args.epochs * per_epoch, quicker="Try --freeze, or fewer --epochs."):
+    for s in run.steps(args.epochs * per_epoch, quicker="Try --preset frozen, or fewer --epochs."):
         epoch, within = divmod(s, per_epoch)
         if within == 0 or batches is None:
             pseudo_label = model.pseudo_label.to(x.device)
@@ -506,6 +506,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows, rate = next(batches), min(1, 3 * (1 - epoch / args.epochs)) if args.anneal else 1
             run.add(step(x[rows], pseudo_label[rows], rate))
         if within == per_epoch - 1:
+            run.check_finite()  # the neighbour search cannot take NaN
             if not args.freeze:
                 features = model.raw_features(x)
                 z = model.each(model.whiten, features)
