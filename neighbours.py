@@ -11,32 +11,48 @@ ANCHORS = 30_000  # neighbours are sought among this many rows, so that time gro
 CHUNK = 2**22  # entries of a similarity matrix held at once
 
 
+def sample(x: Tensor, most: int = ANCHORS) -> Tensor:
+    """At most so many evenly spaced rows."""
+    return x[:: math.ceil(len(x) / most)]
+
+
 class Whitener(nn.Module):
     """Centres features, shrinks their strongest directions, and gives every row the length √dim."""
 
     mean: Tensor
-    basis: Tensor
+    scale: Tensor
+    directions: Tensor
+    gain: Tensor
 
     def __init__(self, inputs: int, dim: int = 128) -> None:
         super().__init__()
         self.dim = min(inputs, dim)
         self.register_buffer("mean", torch.zeros(inputs))
-        self.register_buffer("basis", torch.eye(inputs, self.dim))
+        self.register_buffer("scale", torch.ones(inputs))
+        self.register_buffer("directions", torch.eye(inputs, self.dim))
+        self.register_buffer("gain", torch.ones(self.dim))
 
     def fit(self, features: Tensor, emphasis: Tensor | float = 1, power: float = 0) -> None:
         """Standardise each feature to its `emphasis`. Then keep the `dim` principal directions, each divided by its
         standard deviation to the `power`."""
-        x = features[:: math.ceil(len(features) / 50_000)].to(self.mean.device)
+        x = sample(features).to(self.mean.device)
         self.mean.copy_(x.mean(0))
         spread = (x - self.mean).square().mean(0).sqrt()
         scale = emphasis / spread.clamp(min=spread.mean() / 2 + 1e-30)  # a feature that hardly varies stays small
-        x = F.normalize((x - self.mean) * scale)
+        self.scale.copy_(scale / (scale * spread).norm().clamp(min=1e-6))  # a row's mean square length becomes 1
+        x = F.normalize((x - self.mean) * self.scale)
         variance, directions = torch.linalg.eigh(x.T @ x / len(x))
         variance = variance[-self.dim :].clamp(min=1e-4 * variance[-1] + 1e-12)  # few images span few directions
-        self.basis.copy_(scale[:, None] * directions[:, -self.dim :] / variance ** (power / 2))
+        self.directions.copy_(directions[:, -self.dim :])
+        self.gain.copy_(variance ** (-power / 2))
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.normalize((features - self.mean) @ self.basis) * self.dim**0.5
+        return F.normalize((features - self.mean) * self.scale @ self.directions * self.gain) * self.dim**0.5
+
+    def dropped(self, features: Tensor) -> Tensor:
+        """Each row's squared length outside the directions that are kept, as a share of an average row's: (N,)."""
+        x = (features - self.mean) * self.scale
+        return (x - x @ self.directions @ self.directions.T).square().sum(1)
 
 
 def nearest(queries: Tensor, references: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -61,12 +77,12 @@ def most_alike(z: Tensor, k: int, groups: int) -> Tensor:
     """Better neighbours (N, k). A first search shows the directions along which neighbours are alike, which mostly
     carry what the images show, and not noise. The second search stresses those (as in slow feature analysis).
     So many `groups` can differ along as many directions, so that many count in full."""
-    sample = z[:: math.ceil(len(z) / ANCHORS)]
-    near, mean = nearest_others(sample, k), sample.mean(0)
-    variance, directions = torch.linalg.eigh((sample - mean).T @ (sample - mean) / len(sample))
+    some = sample(z)
+    near, mean = nearest_others(some, k), some.mean(0)
+    variance, directions = torch.linalg.eigh((some - mean).T @ (some - mean) / len(some))
     to_white = directions / (variance.clamp(min=0) + 0.05 * variance.mean() + 1e-12).sqrt()
-    white = (sample - mean) @ to_white
-    shared = white.T @ F.embedding_bag(near, white, mode="mean") / len(sample)
+    white = (some - mean) @ to_white
+    shared = white.T @ F.embedding_bag(near, white, mode="mean") / len(some)
     likeness, directions = torch.linalg.eigh((shared + shared.T) / 2)
     weights = likeness.clamp(max=likeness[-groups:][0]).clamp(min=0.01) ** 2
     metric = (to_white @ directions * weights)[:, -max(64, 2 * groups) :]

@@ -223,11 +223,11 @@ def first_partition(near: Tensor, n_clusters: int) -> Tensor:
     used = [len(cluster.unique()) for cluster in candidates]  # leaving clusters empty would cut the fewest edges
     candidates = [cluster for cluster, n in zip(candidates, used, strict=True) if n == max(used)]
     shared, chance = torch.tensor([agreement(cluster, near) for cluster in candidates]).T
-    # Modularity, shared − chance, likes even clusters. It may choose only among those that cut about as few edges,
-    # for their evenness, as the cleanest does: else it would halve a large cluster that is truly one.
+    # Modularity, shared − chance, would halve a large cluster to even the sizes. The cut, relative to chance, would
+    # merge two that are alike. We weigh both, among the candidates that cut about as few edges as the cleanest.
     cut = (1 - shared) / (1 - chance).clamp(min=1e-6)
     clean = (cut <= 1.3 * cut.min()).nonzero()[:, 0]
-    best = clean[(shared - chance)[clean].argsort(descending=True)[:8]]
+    best = clean[(shared - chance - cut)[clean].argsort(descending=True)[:8]]
     votes = torch.cat([F.one_hot(candidates[i], n_clusters) for i in best], 1).float()
     return neighbours.kmeans(votes, n_clusters, rounds=8, restarts=3)
 
@@ -253,7 +253,7 @@ class PECCDC(nn.Module):
     """The encoder, the heads, and the current pseudo-labels."""
 
     alpha: Tensor
-    typical_error: Tensor  # the median image's smallest error: the unit of novelty
+    typical_error: Tensor  # the median image's absolute error: the unit of novelty
     start_sizes: Tensor  # (C,)
     pseudo_label: Tensor  # (N,), -1 for an image that is not selected
     assigned: Tensor  # (N,), the last epoch's answer
@@ -299,25 +299,27 @@ class PECCDC(nn.Module):
         """function(x) in chunks, so that memory does not grow as N × C × the students' width."""
         return fast_path.infer(function, x, self.alpha.device, width)
 
-    def raw_features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
+    def features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
+        """f(x), before whitening, from uint8 images of this model's `shape`."""
         if self.encoder and not self.args.freeze:
             return self.encoder.embed(images, view)
         return embeddings.cached(self.encoder, images)
-
-    def features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
-        """z (N, D), from uint8 images of this model's `shape`."""
-        return self.each(self.whiten, self.raw_features(images, view))
 
     def neighbours_of(self, z: Tensor) -> Tensor:
         """(N, k). Small clusters get fewer neighbours, which would else lie mostly outside them."""
         size = min(len(z), neighbours.ANCHORS) // self.args.n_clusters
         return neighbours.most_alike(z, min(self.args.neighbours, max(3, size // 4)), self.args.n_clusters)
 
-    def answers(self, z: Tensor) -> dict[str, Tensor]:
-        """Each image's cluster, the confidence in it, and its novelty: min_c e_c over that of the median image."""
-        confidence, cluster = self.each(self.logits, z, self.args.n_clusters).softmax(1).max(1)
-        error = self.each(lambda z: self.pec.errors(z).amin(1), z, self.args.n_clusters)
-        return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": (error / self.typical_error).cpu()}
+    def absolute_error(self, features: Tensor) -> Tensor:
+        """min_c e_c, plus what the whitening drops and so no student can predict; each as a share of its variance."""
+        return self.pec.errors(self.whiten(features)).amin(1) / len(self.pec.centre) + self.whiten.dropped(features)
+
+    def answers(self, features: Tensor) -> dict[str, Tensor]:
+        """Each image's cluster, the confidence in it, and its novelty: its absolute error over the median image's."""
+        n_clusters = self.args.n_clusters
+        confidence, cluster = self.each(lambda f: self.logits(self.whiten(f)), features, n_clusters).softmax(1).max(1)
+        novelty = self.each(self.absolute_error, features, n_clusters) / self.typical_error
+        return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": novelty.cpu()}
 
 
 def make_step(model: PECCDC, steps: int, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
@@ -343,7 +345,7 @@ def make_step(model: PECCDC, steps: int, device: torch.device) -> tuple[fast_pat
 
 def warm_start(model: PECCDC, features: Tensor) -> None:
     """Fit the heads and the students to one label-free partition. From untrained students, Algorithm 1 goes nowhere."""
-    features = features[:: math.ceil(len(features) / neighbours.ANCHORS)].to(model.alpha.device)
+    features = neighbours.sample(features).to(model.alpha.device)
     model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=0.4)
     z = model.whiten(features)
     model.pec.standardise(z)
@@ -377,9 +379,10 @@ def calibrate(model: PECCDC, optimiser: optimisers.Optimiser, z: Tensor, p: Tens
 def choose_pseudo_labels(model: PECCDC, calibrator: optimisers.Optimiser, z: Tensor, near: Tensor) -> None:
     """Phase 1, lines 7 to 26."""
     args, n_clusters = model.args, model.args.n_clusters
-    errors = model.each(model.pec.errors, z[:: math.ceil(len(z) / 5000)], n_clusters)
-    model.alpha.copy_(args.alpha or alpha_from(errors))
-    model.typical_error.copy_(errors.amin(1).median().clamp(min=1e-12))
+    if model.selector == "students" or model.assigner == "students":
+        model.alpha.copy_(
+            args.alpha or alpha_from(model.each(model.pec.errors, neighbours.sample(z, 5000), n_clusters))
+        )
     if model.selector == "students":
         p = pec_logits(model.each(model.pec.errors, z, n_clusters), model.alpha).softmax(1)
     elif model.selector == "calibration":
@@ -425,8 +428,8 @@ def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) 
     return row | eval_cluster.scores(truth.numpy(), cluster.cpu().numpy(), confidence.cpu().numpy())
 
 
-def write_assignments(model: PECCDC, z: Tensor, data: image_data.Data, folder: Path) -> None:
-    answers = model.answers(z)
+def write_assignments(model: PECCDC, features: Tensor, data: image_data.Data, folder: Path) -> None:
+    answers = model.answers(features)
     reports.write_answers(folder / "assignments.csv", data, answers)
     names = [str(c) for c in range(model.args.n_clusters)]
     reports.write_sheets(folder, data, answers["cluster"], names, answers["confidence"])
@@ -475,9 +478,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     x = data.all.x if args.freeze else fast_path.place(data.all.x, device)
     if run.step == 0 and encoder and args.weights == "none" and not args.freeze:
         run_dir.say("The encoder is untrained. Clusters come out far better after moco.py, or with --weights hub.")
-        torch.optim.swa_utils.update_bn([model.strong(x[:: math.ceil(n / args.batch)].to(device))], encoder)
+        torch.optim.swa_utils.update_bn([model.strong(neighbours.sample(x, args.batch).to(device))], encoder)
         fast_path.agree(model)
-    features = model.raw_features(x)
+    features = model.features(x)
     if run.step == 0:
         warm_start(model, features)
     z = model.each(model.whiten, features)
@@ -488,8 +491,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def select_and_log(epoch: int) -> None:
         """Phase 1, and a row of metrics. Line 7 scores weak views; our neighbours vote on the plain images."""
-        weak_z = z if args.freeze or model.selector == "neighbours" else model.features(x, model.weak)
-        choose_pseudo_labels(model, calibrator, weak_z, near)
+        plain = args.freeze or model.selector == "neighbours"
+        scored = z if plain else model.each(model.whiten, model.features(x, model.weak))
+        choose_pseudo_labels(model, calibrator, scored, near)
+        errors = model.each(model.absolute_error, neighbours.sample(features, 5000), args.n_clusters)
+        model.typical_error.copy_(errors.median().clamp(min=1e-12))
         row = {"epoch": epoch, **run.means(), **evaluate(model, z, near, data.all.y, epoch)}
         run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
 
@@ -508,12 +514,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if within == per_epoch - 1:
             run.check_finite()  # the neighbour search cannot take NaN
             if not args.freeze:
-                features = model.raw_features(x)
+                features = model.features(x)
                 z = model.each(model.whiten, features)
                 near = model.neighbours_of(z)
             select_and_log(epoch + 1)
 
-    write_assignments(model, z, data, run.path)
+    write_assignments(model, features, data, run.path)
     reports.write_features(run.path, data, features)
 
 

@@ -389,7 +389,7 @@ def slow_clock(patch, seconds):
 def test_a_run_of_days_says_so_once_and_names_a_quicker_way(script, seconds, warnings, run, monkeypatch, capsys):
     slow_clock(monkeypatch, seconds)
     stop_after(8, script, ["--resume", str(run)])
-    advice = "--freeze" if script == "pec_cdc" else "--preset fast"
+    advice = "--preset frozen" if script == "pec_cdc" else "--preset fast"
     said = capsys.readouterr().out
     assert said.count("At this speed") == said.count(f"the run will take 6.0 days. Try {advice},") == warnings
 
