@@ -38,8 +38,8 @@ from command_line import Parser, Row, command, count, fraction, non_negative, nu
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
 SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1)
-FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.5, ramp=True)
-DINO = dict(encoder="dinov2-small", weights="hub", balanced=True, debias=0.5)
+FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.25, ramp=True)
+DINO = dict(encoder="dinov2-small", weights="hub", balanced=True, debias=0.25)
 PRESETS: dict[str, Row] = {
     # The paper's Table 1. The flags' defaults are its first column.
     "cifar10":        dict(image_size=32),
