@@ -70,7 +70,7 @@ class Parser(argparse.ArgumentParser):
         add("--resume", metavar="DIR", help="carry this run on")
         add("--seed", type=whole, default=0, help="decides every random draw")
         add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-        add("--compile", action=switch, help="torch.compile the step (default: for long runs on a GPU)")
+        add("--compile", action=switch, default=False, help="torch.compile the step, which takes a minute or more")
         add("--save-seconds", type=non_negative, default=120, help="the longest time between checkpoints")
 
     def error(self, message: str) -> NoReturn:

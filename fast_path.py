@@ -19,8 +19,6 @@ Step = Callable[..., dict[str, Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Module = TypeVar("Module", bound=nn.Module)
 
-LONG_RUN = 20_000  # steps from which compiling repays its minute
-
 
 def is_gpu(name: str) -> bool:
     return torch.cuda.is_available() if name == "auto" else name != "cpu"
@@ -87,17 +85,8 @@ def place(x: Tensor, device: torch.device) -> Tensor:
 # ---------------------------------------------------------------- the step
 
 
-def compiled(function: Function, wanted: bool | None, steps: int, device: torch.device) -> Function:
-    """torch.compile, if wanted. When the user did not say, it is for long runs on one GPU."""
-    if wanted is None:
-        wanted = device.type == "cuda" and steps >= LONG_RUN and world_size() == 1 and _has_compiler(device)
+def compiled(function: Function, wanted: bool) -> Function:
     return torch.compile(function, dynamic=False) if wanted else function  # type: ignore[return-value]
-
-
-def _has_compiler(device: torch.device) -> bool:
-    from torch.utils._triton import has_triton  # false on Windows and on cards older than Volta
-
-    return has_triton()
 
 
 def replayed(step: Step, device: torch.device) -> Step:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from command_line import BadInput
 from csv_files import atomic, printable, read_labels, some
-from image_folder import find_images, fit, is_image, usual_side, read_images
+from image_folder import find_images, fit, is_image, read_images, usual_side
 
 BENCHMARKS = ("digits", "cifar10", "cifar100", "cifar20", "svhn", "eurosat", "mini-imagenet", "imagenet100")
 FOLDER_BENCHMARKS = {"eurosat": (64, 10), "mini-imagenet": (84, 100), "imagenet100": (224, 100)}  # side, classes

@@ -127,11 +127,11 @@ class MoCo(nn.Module):
         self.oldest += len(keys)
 
 
-def make_step(model: MoCo, steps: int, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+def make_step(model: MoCo, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
     """One update as a function of tensors, which a GPU can replay as a graph."""
     args = model.args
     optimiser = optimisers.Optimiser(args.optimiser, [(model.query, args.lr)], args.weight_decay, nesterov=False)
-    forward = fast_path.compiled(model.forward, args.compile, steps, device)
+    forward = fast_path.compiled(model.forward, args.compile)
 
     def step(x: Tensor, rate: Tensor, momentum: Tensor) -> dict[str, Tensor]:
         loss, keys = forward(x)
@@ -174,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     fast_path.seed(device, args.seed)
     encoder = pretrained.encoder_for(args, data.train.x.shape[1:])
     model = fast_path.to_device(MoCo(args, encoder), device)
-    step, optimiser = make_step(model, steps, device)
+    step, optimiser = make_step(model, device)
     run = run_dir.Run("moco", args, data, encoder, model, [optimiser])
     run.announce(f"MoCo v2: {n:,} images")
 

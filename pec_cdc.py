@@ -322,15 +322,15 @@ class PECCDC(nn.Module):
         return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": novelty.cpu()}
 
 
-def make_step(model: PECCDC, steps: int, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+def make_step(model: PECCDC, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
     """Phase 2 for one batch, as a function of tensors, which a GPU can replay as a graph."""
     args = model.args
     rates: list[tuple[nn.Module, float]] = [(model.head, args.lr), (model.pec, args.lr)]
     if model.encoder and not args.freeze:
         rates.append((model.encoder, args.encoder_lr))
     optimiser = optimisers.Optimiser(args.optimiser, rates, decay=0)
-    semantic_stream = fast_path.compiled(model.semantic_stream, args.compile, steps, device)
-    calibration_stream = fast_path.compiled(model.calibration_stream, args.compile, steps, device)
+    semantic_stream = fast_path.compiled(model.semantic_stream, args.compile)
+    calibration_stream = fast_path.compiled(model.calibration_stream, args.compile)
 
     def step(x: Tensor, cluster: Tensor, rate: Tensor) -> dict[str, Tensor]:
         model.train()
@@ -470,7 +470,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = fast_path.to_device(PECCDC(args, encoder, n, shape), device).eval()
     least = 20 if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
     per_epoch = max(least, math.ceil(n / args.batch))
-    step, optimiser = make_step(model, args.epochs * per_epoch, device)
+    step, optimiser = make_step(model, device)
     calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
     run = run_dir.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
     run.announce(f"{args.variant}: {n:,} images into {args.n_clusters} clusters")

@@ -50,7 +50,7 @@ PRESETS: dict[str, Row] = {
                            unlabelled_batch=16),
     # Ours, from scratch.
     "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24, labelled_view="strong"),
-    "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=3600, unlabelled_batch=128),
+    "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
     "frozen":         dict(DINO, freeze=True, steps=1000, lr=0.016, weight_decay=0.0128, unlabelled_batch=128,
@@ -320,7 +320,7 @@ def make_step(model: ProMatch, device: torch.device) -> tuple[fast_path.Step, op
     args = model.args
     rates = [(model.net.encoder, args.encoder_lr or args.lr), (model.net.head, args.lr)]
     optimiser = optimisers.Optimiser(args.optimiser, rates, args.weight_decay, clip=5)
-    forward = fast_path.compiled(model.forward, args.compile, args.steps, device)
+    forward = fast_path.compiled(model.forward, args.compile)
 
     def step(x: Tensor, y: Tensor, u: Tensor, hidden_y: Tensor, rate: Tensor, done: Tensor) -> dict[str, Tensor]:
         losses, guesses = forward(x, y, u, done / args.steps)

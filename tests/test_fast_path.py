@@ -154,25 +154,9 @@ def test_data_moves_to_the_gpu_only_if_it_leaves_half_free(monkeypatch, free, mo
     assert fast_path.place(data, CPU) is data
 
 
-@pytest.mark.parametrize(
-    ("wanted", "short", "device", "ranks", "compiler", "expected"),
-    [
-        (None, False, CUDA, 1, True, True),
-        (None, True, CUDA, 1, True, False),
-        (None, False, CPU, 1, True, False),
-        (None, False, CUDA, 2, True, False),
-        (None, False, CUDA, 1, False, False),
-        (False, False, CUDA, 1, True, False),
-        (True, True, CPU, 1, False, True),
-    ],
-)
-def test_compiling_is_asked_for_or_for_long_runs_on_one_gpu(
-    monkeypatch, wanted, short, device, ranks, compiler, expected
-):
+def test_compiling_happens_only_when_asked_for(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: "compiled")
-    monkeypatch.setattr(fast_path, "_has_compiler", lambda _: compiler)
-    pretend_rank(monkeypatch, 0, ranks)
-    assert fast_path.compiled(abs, wanted, fast_path.LONG_RUN - short, device) == ("compiled" if expected else abs)
+    assert (fast_path.compiled(abs, True), fast_path.compiled(abs, False)) == ("compiled", abs)
 
 
 def test_a_replayed_step_gets_numbers_as_tensors():

@@ -75,7 +75,7 @@ def test_each_view_is_the_key_of_its_images_other_view(model):
 
 def test_a_step_trains_the_query_network_and_the_key_network_follows_by_eq_2(model):
     before, queue = [p.clone() for p in model.key.parameters()], model.queue.clone()
-    moco.make_step(model, 1, torch.device("cpu"))[0](images(6), 1, 0.75)
+    moco.make_step(model, torch.device("cpu"))[0](images(6), 1, 0.75)
     for old, key, query in zip(before, model.key.parameters(), model.query.parameters(), strict=True):
         torch.testing.assert_close(key, 0.75 * old + 0.25 * query)
     assert not torch.equal(next(model.query.parameters()), before[0])

@@ -83,7 +83,7 @@ def test_a_promatch_step_never_waits_for_the_host(flags):
 @pytest.mark.parametrize("flags", ["--preset cifar", "--optimiser muon --view strokes --projector-norm"])
 def test_a_moco_step_never_waits_for_the_host(flags):
     model, x = make_moco(flags, META)
-    assert_steps(*moco.make_step(model, 1, META), x, 1, 0.99)
+    assert_steps(*moco.make_step(model, META), x, 1, 0.99)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_moco_step_never_waits_for_the_host(flags):
 )
 def test_a_pec_cdc_step_never_waits_for_the_host(flags):
     model, x, cluster = make_pec_cdc(flags, META)
-    assert_steps(*pec_cdc.make_step(model, 1, META), x, cluster, 1)
+    assert_steps(*pec_cdc.make_step(model, META), x, cluster, 1)
 
 
 def test_the_meta_device_catches_a_read_by_the_host(monkeypatch):

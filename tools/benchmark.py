@@ -325,12 +325,12 @@ def our_step(device: torch.device, line: str) -> tuple[Call, torch.nn.Module]:
         inputs = lambda i, j: (x[i], y[i], x[j], y[j], 0.1, 100)  # noqa: E731
     elif line.startswith("moco"):
         model, others = moco.MoCo(args, encoder), batches
-        step, _ = moco.make_step(fast_path.to_device(model, device), 1, device)
+        step, _ = moco.make_step(fast_path.to_device(model, device), device)
         inputs = lambda i, j: (x[i], 0.1, args.momentum)  # noqa: E731
     else:
         args.n_clusters = baselines.CLASSES
         model, others = pec_cdc.PECCDC(args, encoder, len(x), shape), batches
-        step, _ = pec_cdc.make_step(fast_path.to_device(model, device), 1, device)
+        step, _ = pec_cdc.make_step(fast_path.to_device(model, device), device)
         inputs = lambda i, j: (x[i], y[i], 0.1)  # noqa: E731
 
     def call() -> None:
