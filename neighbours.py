@@ -38,7 +38,7 @@ class Whitener(nn.Module):
         x = sample(features).to(self.mean.device)
         self.mean.copy_(x.mean(0))
         spread = (x - self.mean).square().mean(0).sqrt()
-        scale = emphasis / spread.clamp(min=spread.mean() / 2 + 1e-30)  # a feature that hardly varies stays small
+        scale = emphasis / spread.clamp(min=spread.mean() / 2 + 1e-12)  # a feature that hardly varies stays small
         self.scale.copy_(scale / (scale * spread).norm().clamp(min=1e-6))  # a row's mean square length becomes 1
         x = F.normalize((x - self.mean) * self.scale)
         variance, directions = torch.linalg.eigh(x.T @ x / len(x))
