@@ -49,7 +49,7 @@ PRESETS: dict[str, Row] = {
     "mini-imagenet":  dict(ADAMW, image_size=84, encoder="resnet18", stem="7x7", weight_decay=0.02, batch=16,
                            unlabelled_batch=16),
     # Ours, from scratch.
-    "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24, labelled_view="strong"),
+    "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24),
     "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
