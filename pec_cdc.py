@@ -346,11 +346,12 @@ def make_step(model: PECCDC, device: torch.device) -> tuple[fast_path.Step, opti
 def warm_start(model: PECCDC, features: Tensor) -> None:
     """Fit the heads and the students to one label-free partition. From untrained students, Algorithm 1 goes nowhere."""
     features = neighbours.sample(features).to(model.alpha.device)
-    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=0.4)
+    few = len(features) < 200  # then whitening mostly lifts noise, and the neighbour graph is too coarse
+    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=0 if few else 0.4)
     z = model.whiten(features)
     model.pec.standardise(z)
-    if model.args.start == "kmeans":
-        cluster = neighbours.kmeans(z, model.args.n_clusters, restarts=5)
+    if few or model.args.start == "kmeans":
+        cluster = neighbours.kmeans(z, model.args.n_clusters, restarts=50 if few else 5)
     else:
         cluster = first_partition(model.neighbours_of(z), model.args.n_clusters)
     model.start_sizes.copy_(cluster.bincount(minlength=model.args.n_clusters).clamp(min=1))
