@@ -15,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from command_line import BadInput, command
-from csv_files import FILE_NAME, name_finder, read_labels, read_table, write_csv
+from fewlabels.csv_files import read_table, write_csv
+from fewlabels.messages import BadInput, command
+from fewlabels.reading.label_files import FILE_NAME, name_finder, read_labels
 
 ECE_BINS = 15
 MAX_GROUPS = 10_000  # clusters or classes: the confusion matrix is dense

@@ -20,16 +20,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import fast_path
 import image_data
-import neighbours
-import optimisers
-import pretrained
 import randaugment
-import reports
-import run_dir
 import wrn
-from command_line import BadInput, Parser, command, count, fraction, non_negative, positive, switch, whole
+from fewlabels import devices, optimisers, run_folder
+from fewlabels.answers import reports
+from fewlabels.features import neighbours, pretrained
+from fewlabels.flags import Parser, count, fraction, non_negative, positive, switch, whole
+from fewlabels.messages import BadInput, command, say
 
 # fmt: off
 SHORT = dict(optimiser="muon", lr=0.01, weight_decay=0.1, warmup_epochs=1, momentum=0.95, hidden=256, queue=2048,
@@ -68,7 +66,7 @@ def make_parser() -> Parser:
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser()
     given = parser.given(argv)
-    if stored := run_dir.stored_settings("moco", given):
+    if stored := run_folder.stored_settings("moco", given):
         return parser.resolve(stored)
     dataset = given.get("dataset", "digits")
     usual = {"glyphs": "digits", "benchmark": "imagenet" if "imagenet" in dataset else "cifar"}
@@ -80,7 +78,7 @@ def info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
     """Eq. 1: each query must pick its own key from among the queue's. Unit vectors (B, E), (B, E), (Q, E) -> ()."""
     q = q / temperature
     own = (q * k).sum(1)
-    with fast_path.autocast(q.device):
+    with devices.autocast(q.device):
         others = (q @ queue.T).logsumexp(1)
     return (torch.logaddexp(own, others) - own).mean()
 
@@ -127,20 +125,20 @@ class MoCo(nn.Module):
         self.oldest += len(keys)
 
 
-def make_step(model: MoCo, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+def make_step(model: MoCo, device: torch.device) -> tuple[devices.Step, optimisers.Optimiser]:
     """One update as a function of tensors, which a GPU can replay as a graph."""
     args = model.args
     optimiser = optimisers.Optimiser(args.optimiser, [(model.query, args.lr)], args.weight_decay, nesterov=False)
-    forward = fast_path.compiled(model.forward, args.compile)
+    forward = devices.compiled(model.forward, args.compile)
 
     def step(x: Tensor, rate: Tensor, momentum: Tensor) -> dict[str, Tensor]:
         loss, keys = forward(x)
         optimiser(loss, rate)
         optimisers.follow(model.key, model.query, momentum)  # Eq. 2
-        model.enqueue(fast_path.gather(keys))
+        model.enqueue(devices.gather(keys))
         return {"loss": loss.detach()}
 
-    return fast_path.replayed(step, device), optimiser
+    return devices.replayed(step, device), optimiser
 
 
 def knn_accuracy(features: Tensor, y: Tensor, n_train: int) -> float | None:
@@ -159,27 +157,27 @@ def knn_accuracy(features: Tensor, y: Tensor, n_train: int) -> float | None:
 @command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    device = fast_path.start(args.device)
+    device = devices.start(args.device)
     data = image_data.load(args.dataset, args.data_dir, args.labels, args.image_size)
-    n, ranks = len(data.train.y), fast_path.world_size()
+    n, ranks = len(data.train.y), devices.world_size()
     if n < 8 * ranks:
         raise BadInput(f"MoCo needs {8 * ranks} images or more, and {args.dataset} has {n}")
     # A queue as long as the data would always hold the image's own key, as a negative.
     args.batch = min(args.batch, n // (2 * ranks) * ranks)
     args.queue = max(args.batch, min(args.queue, 2 * n // 3))
-    fast_path.check_batches(args.batch)
+    devices.check_batches(args.batch)
     per_epoch = n // args.batch
     steps, warmup = args.epochs * per_epoch, min(args.warmup_epochs, args.epochs // 2) * per_epoch
 
-    fast_path.seed(device, args.seed)
+    devices.seed(device, args.seed)
     encoder = pretrained.encoder_for(args, data.train.x.shape[1:])
-    model = fast_path.to_device(MoCo(args, encoder), device)
+    model = devices.to_device(MoCo(args, encoder), device)
     step, optimiser = make_step(model, device)
-    run = run_dir.Run("moco", args, data, encoder, model, [optimiser])
+    run = run_folder.Run("moco", args, data, encoder, model, [optimiser])
     run.announce(f"MoCo v2: {n:,} images")
 
-    x = fast_path.place(data.train.x, device)
-    batches = fast_path.batches(torch.arange(n, device=x.device), args.batch, (args.seed,), run.step)
+    x = devices.place(data.train.x, device)
+    batches = devices.batches(torch.arange(n, device=x.device), args.batch, (args.seed,), run.step)
     for s in run.steps(steps, quicker="Try --preset fast, or fewer --epochs."):
         rate, momentum = schedules(s, steps, warmup, args.momentum)
         run.add(step(x[next(batches)], rate, momentum))
@@ -192,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.log(row, shown=("loss", "knn_acc"))
 
     reports.write_features(run.path, data, encoder.embed(data.all.x))
-    run_dir.say(f"Done. Cluster with: pec_cdc.py --dataset {args.dataset} --moco-ckpt {run.path / 'checkpoint.pt'}")
+    say(f"Done. Cluster with: pec_cdc.py --dataset {args.dataset} --moco-ckpt {run.path / 'checkpoint.pt'}")
 
 
 if __name__ == "__main__":

@@ -19,18 +19,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import embeddings
 import eval_cluster
-import fast_path
 import image_data
-import neighbours
-import optimisers
-import pretrained
 import randaugment
-import reports
-import run_dir
 import wrn
-from command_line import BadInput, Parser, Row, command, count, fraction, number, positive, switch
+from fewlabels import devices, optimisers, run_folder
+from fewlabels.answers import reports
+from fewlabels.features import embeddings, neighbours, pretrained
+from fewlabels.flags import Parser, Row, count, fraction, number, positive, switch
+from fewlabels.messages import BadInput, command, say
 
 # fmt: off
 VARIANTS = {  # who assigns the clusters, and whose confidence selects the pseudo-labels
@@ -83,7 +80,7 @@ def make_parser() -> Parser:
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser()
     given = parser.given(argv)
-    if stored := run_dir.stored_settings("pec_cdc", given):
+    if stored := run_folder.stored_settings("pec_cdc", given):
         return parser.resolve(stored)
     dataset = given.get("dataset", "digits")
     kind = image_data.kind(dataset)
@@ -297,7 +294,7 @@ class PECCDC(nn.Module):
 
     def each(self, function: randaugment.View, x: Tensor, width: int = 1) -> Tensor:
         """function(x) in chunks, so that memory does not grow as N × C × the students' width."""
-        return fast_path.infer(function, x, self.alpha.device, width)
+        return devices.infer(function, x, self.alpha.device, width)
 
     def features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
         """f(x), before whitening, from uint8 images of this model's `shape`."""
@@ -322,15 +319,15 @@ class PECCDC(nn.Module):
         return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": novelty.cpu()}
 
 
-def make_step(model: PECCDC, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+def make_step(model: PECCDC, device: torch.device) -> tuple[devices.Step, optimisers.Optimiser]:
     """Phase 2 for one batch, as a function of tensors, which a GPU can replay as a graph."""
     args = model.args
     rates: list[tuple[nn.Module, float]] = [(model.head, args.lr), (model.pec, args.lr)]
     if model.encoder and not args.freeze:
         rates.append((model.encoder, args.encoder_lr))
     optimiser = optimisers.Optimiser(args.optimiser, rates, decay=0)
-    semantic_stream = fast_path.compiled(model.semantic_stream, args.compile)
-    calibration_stream = fast_path.compiled(model.calibration_stream, args.compile)
+    semantic_stream = devices.compiled(model.semantic_stream, args.compile)
+    calibration_stream = devices.compiled(model.calibration_stream, args.compile)
 
     def step(x: Tensor, cluster: Tensor, rate: Tensor) -> dict[str, Tensor]:
         model.train()
@@ -340,7 +337,7 @@ def make_step(model: PECCDC, device: torch.device) -> tuple[fast_path.Step, opti
         optimiser(loss_clu + loss_pec, rate)  # the two losses train different weights, so one update does both
         return {"loss_clu": loss_clu.detach(), "loss_pec": loss_pec.detach()}
 
-    return fast_path.replayed(step, device), optimiser
+    return devices.replayed(step, device), optimiser
 
 
 def warm_start(model: PECCDC, features: Tensor) -> None:
@@ -363,7 +360,7 @@ def warm_start(model: PECCDC, features: Tensor) -> None:
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-    fast_path.agree(model.eval())
+    devices.agree(model.eval())
 
 
 def calibrate(model: PECCDC, optimiser: optimisers.Optimiser, z: Tensor, p: Tensor) -> Tensor:
@@ -398,7 +395,7 @@ def choose_pseudo_labels(model: PECCDC, calibrator: optimisers.Optimiser, z: Ten
     else:
         kept = select(cluster, conf, conf, n_clusters, capacity=len(z) // n_clusters)
     model.pseudo_label.fill_(-1)[kept] = corrupt(cluster[kept], args.label_noise, n_clusters)
-    fast_path.agree(model)
+    devices.agree(model)
 
 
 # ---------------------------------------------------------------- evaluation, and the loop
@@ -413,11 +410,11 @@ def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) 
     if epoch and model.start_sizes.max() <= 0.95 * model.start_sizes.sum():  # the start was sound
         cause = "the rates may be too high (--lr, --encoder-lr)"
     if sizes.max() > 0.95 * len(z):
-        run_dir.say(f"warning: collapse: one cluster holds {sizes.max() / len(z):.0%} of the images; {cause}")
+        say(f"warning: collapse: one cluster holds {sizes.max() / len(z):.0%} of the images; {cause}")
     elif empty := (sizes == 0).nonzero()[:, 0].tolist():
-        run_dir.say(f"warning: clusters {empty} are empty; there may be fewer groups than --n-clusters, or {cause}")
+        say(f"warning: clusters {empty} are empty; there may be fewer groups than --n-clusters, or {cause}")
     if not selected:
-        run_dir.say("warning: no image is confident enough to be selected; try fewer --n-clusters, or a larger --alpha")
+        say("warning: no image is confident enough to be selected; try fewer --n-clusters, or a larger --alpha")
     row = {
         "selected": selected,
         "smallest_cluster": int(sizes.min()),
@@ -439,21 +436,21 @@ def write_assignments(model: PECCDC, features: Tensor, data: image_data.Data, fo
 
 def load_model(folder: str | Path, device: str | torch.device = "cpu") -> PECCDC:
     """The model of a run, ready for `answers(features(images))`."""
-    saved = run_dir.read_checkpoint(folder, "pec_cdc")
+    saved = run_folder.read_checkpoint(folder, "pec_cdc")
     encoder = pretrained.from_checkpoint(saved) if saved["encoder"] else None
     model = PECCDC(make_parser().resolve(saved["config"]), encoder, len(saved["model"]["assigned"]), saved["shape"])
-    run_dir.restore(model, saved["model"])
-    return fast_path.to_device(model, torch.device(device)).eval().requires_grad_(False)
+    run_folder.restore(model, saved["model"])
+    return devices.to_device(model, torch.device(device)).eval().requires_grad_(False)
 
 
 @command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    device = fast_path.start(args.device)
+    device = devices.start(args.device)
     if args.predict:
         model = load_model(args.predict, device)
         data = image_data.load(args.typed.get("dataset", model.args.dataset), args.data_dir, shape=model.shape)
-        write_assignments(model, model.features(data.all.x), data, run_dir.make_out(args.out, "assignments"))
+        write_assignments(model, model.features(data.all.x), data, run_folder.make_out(args.out, "assignments"))
         return
 
     data = image_data.load(args.dataset, args.data_dir, args.labels, args.image_size)
@@ -465,22 +462,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise BadInput(f"--n-clusters {args.n_clusters} is more than the {n} images")
     if args.preset == "frozen" and "epochs" not in args.typed:  # a head needs so many updates, not so many passes
         args.epochs = min(args.epochs, math.ceil(1_200_000 / n))
-    fast_path.check_batches(args.batch)
-    fast_path.seed(device, args.seed)
+    devices.check_batches(args.batch)
+    devices.seed(device, args.seed)
     encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
-    model = fast_path.to_device(PECCDC(args, encoder, n, shape), device).eval()
+    model = devices.to_device(PECCDC(args, encoder, n, shape), device).eval()
     least = 20 if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
     per_epoch = max(least, math.ceil(n / args.batch))
     step, optimiser = make_step(model, device)
     calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
-    run = run_dir.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
+    run = run_folder.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
     run.announce(f"{args.variant}: {n:,} images into {args.n_clusters} clusters")
 
-    x = data.all.x if args.freeze else fast_path.place(data.all.x, device)
+    x = data.all.x if args.freeze else devices.place(data.all.x, device)
     if run.step == 0 and encoder and args.weights == "none" and not args.freeze:
-        run_dir.say("The encoder is untrained. Clusters come out far better after moco.py, or with --weights hub.")
+        say("The encoder is untrained. Clusters come out far better after moco.py, or with --weights hub.")
         torch.optim.swa_utils.update_bn([model.strong(neighbours.sample(x, args.batch).to(device))], encoder)
-        fast_path.agree(model)
+        devices.agree(model)
     features = model.features(x)
     if run.step == 0:
         warm_start(model, features)
@@ -508,7 +505,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if within == 0 or batches is None:
             pseudo_label = model.pseudo_label.to(x.device)
             kept = (pseudo_label >= 0).nonzero()[:, 0]
-            batches = fast_path.batches(kept, args.batch, (args.seed, epoch), within)
+            batches = devices.batches(kept, args.batch, (args.seed, epoch), within)
         if len(kept) and (within * args.batch < len(kept) or within < least):  # Phase 2: one pass over the selected
             rows, rate = next(batches), min(1, 3 * (1 - epoch / args.epochs)) if args.anneal else 1
             run.add(step(x[rows], pseudo_label[rows], rate))

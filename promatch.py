@@ -22,18 +22,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import embeddings
-import fast_path
 import image_data
-import label_split
-import neighbours
-import optimisers
-import pretrained
 import randaugment
-import reports
-import run_dir
 import wrn
-from command_line import Parser, Row, command, count, fraction, non_negative, number, positive, switch, whole
+from fewlabels import devices, label_split, optimisers, run_folder
+from fewlabels.answers import reports
+from fewlabels.features import embeddings, neighbours, pretrained
+from fewlabels.flags import Parser, Row, count, fraction, non_negative, number, positive, switch, whole
+from fewlabels.messages import command
 
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
@@ -108,7 +104,7 @@ def make_parser() -> Parser:
 def parse_args(argv: Sequence[str] | None) -> Namespace:
     parser = make_parser()
     given = parser.given(argv)
-    if stored := run_dir.stored_settings("promatch", given):
+    if stored := run_folder.stored_settings("promatch", given):
         return parser.resolve(stored)
     dataset, preset = given.get("dataset", "digits"), given.get("preset")
     usual, n_labels = BENCHMARKS.get(dataset, ("digits" if image_data.kind(dataset) == "glyphs" else "frozen", None))
@@ -117,7 +113,7 @@ def parse_args(argv: Sequence[str] | None) -> Namespace:
     if usual in ("frozen", "fine-tune") and given.get("weights") == "none":
         usual = "fast"
     base = usual if preset in (None, "supervised", "fixmatch") else preset
-    base = "fast-gpu" if base == "fast" and fast_path.is_gpu(given.get("device", "auto")) else base
+    base = "fast-gpu" if base == "fast" and devices.is_gpu(given.get("device", "auto")) else base
     control = preset if preset in ("supervised", "fixmatch") else base
     facts = dict(n_labels=n_labels, flip=image_data.may_flip(dataset))
     args = parser.resolve(facts, PRESETS[base], PRESETS[control], dict(given, preset=preset or base))
@@ -275,10 +271,10 @@ class ProMatch(nn.Module):
         z_s = features[n:].unflatten(0, (args.weak_views, -1)).mean(0)
         p = (logits[n:] - bias).softmax(1).unflatten(0, (args.weak_views, -1)).mean(0)
         z_p, confident = confident_targets(p, args.tau, args.temperature)
-        self.prior.lerp_(fast_path.gather(z_p).mean(0), 0.01)
+        self.prior.lerp_(devices.gather(z_p).mean(0), 0.01)
         if not args.lambda_pc:
             return {"u": (z_p, confident)}
-        self.queues.push(*map(fast_path.gather, (features[:n], logits[:n].softmax(1), y)))
+        self.queues.push(*map(devices.gather, (features[:n], logits[:n].softmax(1), y)))
         return {"u": (z_p, confident), "pc": prototype_targets(z_s, z_p, *self.queues.prototypes())}
 
     def forward(self, x: Tensor, y: Tensor, u: Tensor, progress: Tensor) -> tuple[dict[str, Tensor], Guesses]:
@@ -315,12 +311,12 @@ class ProMatch(nn.Module):
         return self.ema.head(self.features(images)).softmax(1)
 
 
-def make_step(model: ProMatch, device: torch.device) -> tuple[fast_path.Step, optimisers.Optimiser]:
+def make_step(model: ProMatch, device: torch.device) -> tuple[devices.Step, optimisers.Optimiser]:
     """One update as a function of tensors, which a GPU can replay as a graph."""
     args = model.args
     rates = [(model.net.encoder, args.encoder_lr or args.lr), (model.net.head, args.lr)]
     optimiser = optimisers.Optimiser(args.optimiser, rates, args.weight_decay, clip=5)
-    forward = fast_path.compiled(model.forward, args.compile)
+    forward = devices.compiled(model.forward, args.compile)
 
     def step(x: Tensor, y: Tensor, u: Tensor, hidden_y: Tensor, rate: Tensor, done: Tensor) -> dict[str, Tensor]:
         losses, guesses = forward(x, y, u, done / args.steps)
@@ -334,7 +330,7 @@ def make_step(model: ProMatch, device: torch.device) -> tuple[fast_path.Step, op
             statistics |= {f"{key}_{name}": flag.float().mean() for key, flag in flags.items()}
         return statistics
 
-    return fast_path.replayed(step, device), optimiser
+    return devices.replayed(step, device), optimiser
 
 
 # ---------------------------------------------------------------- evaluation, and the loop
@@ -344,7 +340,7 @@ def evaluate(model: ProMatch, x: Tensor, y: Tensor, name: str) -> dict[str, floa
     """The EMA network's top-1 and top-5 accuracy."""
     if not len(y):
         return {f"{name}_acc": None, f"{name}_top5": None}
-    logits = fast_path.infer(lambda x: model.ema(model.views.plain(x))[1], x, model.prior.device)
+    logits = devices.infer(lambda x: model.ema(model.views.plain(x))[1], x, model.prior.device)
     hits = (logits.topk(min(5, logits.shape[1])).indices == y[:, None].to(logits.device)).float()
     return {f"{name}_acc": hits[:, 0].mean().item(), f"{name}_top5": hits.sum(1).mean().item()}
 
@@ -359,33 +355,33 @@ def write_predictions(model: ProMatch, features: Tensor, data: image_data.Data, 
 
 def load_model(folder: str | Path, device: str | torch.device = "cpu") -> ProMatch:
     """The model of a run, ready for `probabilities`."""
-    saved = run_dir.read_checkpoint(folder, "promatch")
+    saved = run_folder.read_checkpoint(folder, "promatch")
     encoder = pretrained.from_checkpoint(saved) if saved["encoder"] else None
     model = ProMatch(make_parser().resolve(saved["config"]), encoder, saved["classes"], saved["shape"])
-    run_dir.restore(model, saved["model"])
-    return fast_path.to_device(model, torch.device(device)).eval().requires_grad_(False)
+    run_folder.restore(model, saved["model"])
+    return devices.to_device(model, torch.device(device)).eval().requires_grad_(False)
 
 
 @command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    device = fast_path.start(args.device)
+    device = devices.start(args.device)
     if args.predict:
         model = load_model(args.predict, device)
         data = image_data.load(args.typed.get("dataset", model.args.dataset), args.data_dir, shape=model.shape)
-        write_predictions(model, model.features(data.all.x), data, run_dir.make_out(args.out, "predictions"))
+        write_predictions(model, model.features(data.all.x), data, run_folder.make_out(args.out, "predictions"))
         return
 
     data = image_data.load(args.dataset, args.data_dir, args.labels, args.image_size)
     split = label_split.draw(data, args.n_labels, args.n_val, args.seed)
     args.n_labels, args.n_val = len(split.labelled), len(split.val)
-    fast_path.check_batches(args.batch, args.unlabelled_batch)
-    fast_path.seed(device, args.seed)
+    devices.check_batches(args.batch, args.unlabelled_batch)
+    devices.seed(device, args.seed)
     shape = data.all.x.shape[1:]
     encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
-    model = fast_path.to_device(ProMatch(args, encoder, data.classes, shape), device)
+    model = devices.to_device(ProMatch(args, encoder, data.classes, shape), device)
     step, optimiser = make_step(model, device)
-    run = run_dir.Run("promatch", args, data, model.encoder, model, [optimiser])
+    run = run_folder.Run("promatch", args, data, model.encoder, model, [optimiser])
     run.announce(f"ProMatch: {split}")
     split.write(run.path / "split.csv", data)
 
@@ -393,11 +389,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         z = model.frozen(data.all.x, fit_rows=len(data.train.y) * (run.step == 0))
         model.views, x = feature_views(z, len(data.train.y)), torch.arange(len(z), device=device)
     else:
-        x = fast_path.place(data.all.x, device)
+        x = devices.place(data.all.x, device)
     y = data.all.y.to(x.device)
     labelled = label_split.even_out(split.labelled, data.all.y) if args.balanced else split.labelled
-    x_batches = fast_path.batches(labelled.to(x.device), args.batch, (args.seed, 0), run.step)
-    u_batches = fast_path.batches(split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step)
+    x_batches = devices.batches(labelled.to(x.device), args.batch, (args.seed, 0), run.step)
+    u_batches = devices.batches(split.unlabelled.to(x.device), args.unlabelled_batch, (args.seed, 1), run.step)
 
     for s in run.steps(args.steps, quicker="Try --preset fast, or fewer --steps."):
         i, j, rate = next(x_batches), next(u_batches), learning_rate(args.schedule, s / args.steps)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import fast_path
 import randaugment
-from command_line import BadInput
+from fewlabels import devices
+from fewlabels.messages import BadInput
 
 NAMES = "wrn-DEPTH-WIDTH, cnn-DEPTH-WIDTH, resnet18, resnet34, resnet50 or dinov2-small"
 STEMS = ("3x3", "3x3-pad2", "7x7")
@@ -158,13 +158,13 @@ class Encoder(nn.Module):
         if self.side and x.shape[2:] != (self.side, self.side):
             x = F.interpolate(x, (self.side, self.side), mode="bicubic", antialias=max(x.shape[2:]) > self.side)
         x = (x - self.mean) / self.std  # this also repeats a grey image for a network that takes three channels
-        with fast_path.autocast(x.device):
+        with devices.autocast(x.device):
             return self.net(x.to(memory_format=torch.channels_last)).float()
 
     def embed(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
         """The features of uint8 images, however many, in eval mode and without gradients."""
         training = self.training
         self.eval()
-        features = fast_path.infer(lambda x: self(view(x)), images, self.mean.device)
+        features = devices.infer(lambda x: self(view(x)), images, self.mean.device)
         self.train(training)
         return features

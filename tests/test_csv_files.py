@@ -3,8 +3,9 @@ import unicodedata
 
 import pytest
 
-from command_line import BadInput
-from csv_files import atomic, read_labels, read_table, write_csv
+from fewlabels.csv_files import atomic, read_table, write_csv
+from fewlabels.messages import BadInput
+from fewlabels.reading.label_files import read_labels
 
 NAMES = ["a/1.jpg", "a/café.jpg", "b/3.PNG", "a/same.jpg", "b/same.jpg", "image.jpg"]
 

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import eval_cluster as ev
-from csv_files import read_table, write_csv
+from fewlabels.csv_files import read_table, write_csv
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:The number of unique classes")
 

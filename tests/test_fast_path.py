@@ -5,19 +5,19 @@ import pytest
 import torch
 from torch import nn
 
-import fast_path
-from command_line import BadInput
+from fewlabels import devices
+from fewlabels.messages import BadInput
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def take(count, rows, size, key=(0, 1), start=0):
-    return torch.stack(list(itertools.islice(fast_path.batches(rows, size, key, start), count)))
+    return torch.stack(list(itertools.islice(devices.batches(rows, size, key, start), count)))
 
 
 def pretend_rank(monkeypatch, rank, world_size):
-    monkeypatch.setattr(fast_path, "rank", lambda: rank)
-    monkeypatch.setattr(fast_path, "world_size", lambda: world_size)
+    monkeypatch.setattr(devices, "rank", lambda: rank)
+    monkeypatch.setattr(devices, "world_size", lambda: world_size)
 
 
 # ---------------------------------------------------------------- batches
@@ -65,9 +65,9 @@ def test_ranks_split_the_batch_that_one_process_would_get(monkeypatch):
         pretend_rank(monkeypatch, rank, 3)
         shares.append(take(20, rows, 12, start=250))
     assert torch.equal(torch.cat(shares, 1), whole)
-    fast_path.check_batches(12, 3)
+    devices.check_batches(12, 3)
     with pytest.raises(BadInput, match="batch of 8 does not divide among 3"):
-        fast_path.check_batches(12, 8)
+        devices.check_batches(12, 8)
 
 
 # ---------------------------------------------------------------- inference
@@ -82,7 +82,7 @@ def test_infer_equals_one_call_but_works_in_chunks(shape):
         sizes.append(len(chunk))
         return (chunk.flatten(1)[:, :3] * weight).half()
 
-    result = fast_path.infer(function, x, CPU)
+    result = devices.infer(function, x, CPU)
     assert result.dtype == torch.float32 and not result.requires_grad
     assert torch.equal(result, x.flatten(1)[:, :3].float())
     assert sum(sizes) == len(x) and (len(sizes) > 1 or len(x) == 1)
@@ -93,14 +93,14 @@ def test_ranks_share_inference_and_each_gets_the_whole_result(monkeypatch, n):
     x, parts = torch.arange(2.0 * n).view(n, 2), {}
 
     def gather(part):
-        parts[fast_path.rank()] = part
+        parts[devices.rank()] = part
         return torch.cat([parts.get(rank, part) for rank in range(3)])
 
-    monkeypatch.setattr(fast_path, "gather", gather)
+    monkeypatch.setattr(devices, "gather", gather)
     results = []
     for rank in [0, 1, 2] * 2:  # the first round collects each rank's part
         pretend_rank(monkeypatch, rank, 3)
-        results.append(fast_path.infer(torch.neg, x, CPU))
+        results.append(devices.infer(torch.neg, x, CPU))
     assert all(torch.equal(result, -x) for result in results[3:])
     assert {len(part) for part in parts.values()} == {-(-n // 3)}
 
@@ -110,19 +110,19 @@ def test_ranks_share_inference_and_each_gets_the_whole_result(monkeypatch, n):
 
 def test_without_a_gpu_auto_is_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert fast_path.start("auto") == fast_path.start("cpu") == CPU
+    assert devices.start("auto") == devices.start("cpu") == CPU
 
 
 @pytest.mark.parametrize("name", ["cuda", "cuda:1", "cuda:x", "cuda:-1", "gpu", ""])
 def test_a_device_that_is_not_there_is_refused(monkeypatch, name):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(BadInput, match=f"--device {name} is not here"):
-        fast_path.start(name)
+        devices.start(name)
 
 
 def test_equal_keys_repeat_the_draws_and_others_do_not():
     def draws(keys):
-        fast_path.seed(CPU, *keys)
+        devices.seed(CPU, *keys)
         return tuple(torch.rand(4).tolist())
 
     keys = list(itertools.product([0, 1, 2, 2**32], range(30), range(3)))
@@ -133,16 +133,16 @@ def test_equal_keys_repeat_the_draws_and_others_do_not():
 @pytest.mark.parametrize(("major", "dtype"), [(7, torch.float16), (8, torch.bfloat16), (9, torch.bfloat16)])
 def test_only_cards_with_native_bf16_use_it(monkeypatch, major, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
-    assert fast_path.half_precision(CUDA) == dtype
+    assert devices.half_precision(CUDA) == dtype
 
 
 def test_the_cpu_stays_in_fp32():
-    with fast_path.autocast(CPU):
+    with devices.autocast(CPU):
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
 
 
 def test_to_device_makes_filters_channels_last():
-    model = fast_path.to_device(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(2, 2)), CPU)
+    model = devices.to_device(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(2, 2)), CPU)
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -150,17 +150,17 @@ def test_to_device_makes_filters_channels_last():
 def test_data_moves_to_the_gpu_only_if_it_leaves_half_free(monkeypatch, free, moved):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 10_000))
     data = SimpleNamespace(nbytes=400, to=lambda device: device)
-    assert fast_path.place(data, CUDA) is (CUDA if moved else data)
-    assert fast_path.place(data, CPU) is data
+    assert devices.place(data, CUDA) is (CUDA if moved else data)
+    assert devices.place(data, CPU) is data
 
 
 def test_compiling_happens_only_when_asked_for(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: "compiled")
-    assert (fast_path.compiled(abs, True), fast_path.compiled(abs, False)) == ("compiled", abs)
+    assert (devices.compiled(abs, True), devices.compiled(abs, False)) == ("compiled", abs)
 
 
 def test_a_replayed_step_gets_numbers_as_tensors():
-    step = fast_path.replayed(lambda x, rate: {"x": x, "rate": rate}, CPU)
+    step = devices.replayed(lambda x, rate: {"x": x, "rate": rate}, CPU)
     for rate in (1, 0.5, 0.25, 0):
         result = step(torch.arange(3), rate)
         torch.testing.assert_close(result, {"x": torch.arange(3), "rate": torch.tensor(float(rate))})
@@ -168,6 +168,6 @@ def test_a_replayed_step_gets_numbers_as_tensors():
 
 def test_collectives_do_nothing_in_one_process():
     x = torch.arange(4.0)
-    fast_path.average([x])
-    assert (fast_path.rank(), fast_path.world_size()) == (0, 1)
-    assert fast_path.gather(x).tolist() == [0, 1, 2, 3] and fast_path.from_rank_zero(lambda: "ours") == "ours"
+    devices.average([x])
+    assert (devices.rank(), devices.world_size()) == (0, 1)
+    assert devices.gather(x).tolist() == [0, 1, 2, 3] and devices.from_rank_zero(lambda: "ours") == "ours"

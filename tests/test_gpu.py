@@ -4,10 +4,9 @@ import pytest
 import torch
 from runs import SCRIPTS, last, rows, train
 
-import fast_path
 import pec_cdc
 import promatch
-import run_dir
+from fewlabels import devices, run_folder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = ("--device", "cuda")
@@ -16,7 +15,7 @@ CUDA = ("--device", "cuda")
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("more", ["", "--optimiser sgd --lr 0.05 --weight-decay 0.0005 --augment fixed"])
 def test_promatch_learns_the_digits_in_both_precisions(tmp_path, monkeypatch, half, more):
-    monkeypatch.setattr(fast_path, "half_precision", lambda device: half)
+    monkeypatch.setattr(devices, "half_precision", lambda device: half)
     promatch.main(["--steps", "400", "--n-labels", "200", "--out", str(tmp_path), *CUDA, *more.split()])
     assert last(tmp_path, "test_acc") > 0.85
 
@@ -33,24 +32,24 @@ def test_graph_replay_gives_the_losses_of_plain_steps(script, bars, tmp_path, mo
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize(("first", "then"), [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")])
 def test_a_run_moves_between_devices(script, first, then, bars, tmp_path, monkeypatch):
-    steps = run_dir.Run.steps
+    steps = run_folder.Run.steps
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
 
         def stop_early(run, *args, **kwargs):
             yield from itertools.islice(steps(run, *args, **kwargs), 5)
             raise SystemExit
 
-        patch.setattr(run_dir.Run, "steps", stop_early)
+        patch.setattr(run_folder.Run, "steps", stop_early)
         train(script, bars, tmp_path, "--device", first, "--save-seconds", 0)
     SCRIPTS[script].main(["--resume", str(tmp_path), "--device", then])
-    assert run_dir.read_checkpoint(tmp_path, script)["step"] == 12
+    assert run_folder.read_checkpoint(tmp_path, script)["step"] == 12
     assert (tmp_path / "features.npz").exists()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_data_too_large_for_the_device_streams(script, bars, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
-    assert not fast_path.place(torch.zeros(9), torch.device("cuda")).is_cuda
+    assert not devices.place(torch.zeros(9), torch.device("cuda")).is_cuda
     assert (train(script, bars, tmp_path, *CUDA) / "features.npz").exists()
 
 

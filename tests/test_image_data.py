@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from command_line import BadInput
-from image_data import CIFAR20, is_benchmark, load
+from fewlabels.messages import BadInput
+from fewlabels.reading.sources import CIFAR20, is_benchmark, load
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
 TABLE = np.random.default_rng(0).normal(size=(6, 5))

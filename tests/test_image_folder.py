@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-import image_folder
-from command_line import BadInput
-from image_folder import cache_dir, decode, find_images, read_images, usual_side
+from fewlabels.messages import BadInput
+from fewlabels.reading import image_folder
+from fewlabels.reading.image_folder import cache_dir, decode, find_images, read_images, usual_side
 
 SHAPE = (3, 8, 8)
 NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)

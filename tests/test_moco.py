@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from runs import assert_same_weights, flags, last, rows, train, weights
 
 import moco
-import pretrained
+from fewlabels.features import pretrained
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
-import neighbours
+from fewlabels.features import neighbours
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-import fast_path
-from optimisers import NAMES, Optimiser, follow, orthogonalise
+from fewlabels import devices
+from fewlabels.optimisers import NAMES, Optimiser, follow, orthogonalise
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def seeded():
 def network():
     """A body and a head, laid out in memory as in a run. The body has a wide filter and a tall one."""
     body = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 6, 1), nn.Flatten())
-    return fast_path.to_device(nn.Sequential(body, nn.Linear(54, 2)), torch.device("cpu"))
+    return devices.to_device(nn.Sequential(body, nn.Linear(54, 2)), torch.device("cpu"))
 
 
 def loss(model, step):

@@ -9,7 +9,7 @@ from runs import assert_same_weights, flags, last, rows, train, weights
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 import pec_cdc
-import pretrained
+from fewlabels.features import pretrained
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-import pretrained
-import run_dir
 import wrn
-from command_line import BadInput, Parser
+from fewlabels import run_folder
+from fewlabels.features import pretrained
+from fewlabels.flags import Parser
+from fewlabels.messages import BadInput
 
 REAL_DINOV2 = Path(torch.hub.get_dir()) / "checkpoints" / "facebook--dinov2-small.bin"
 SHAPE = (3, 32, 32)
@@ -211,7 +212,14 @@ def test_pickled_code_is_not_run(path, tmp_path):
 
 def own_checkpoint(encoder):
     stored = encoder and {"spec": encoder.spec, "weights": encoder.state_dict()}
-    return {"format": run_dir.FORMAT, "script": "moco", "config": {}, "encoder": stored, "model": {}, "optimisers": []}
+    return {
+        "format": run_folder.FORMAT,
+        "script": "moco",
+        "config": {},
+        "encoder": stored,
+        "model": {},
+        "optimisers": [],
+    }
 
 
 @pytest.mark.parametrize(("flag", "name"), [("--moco-ckpt", "checkpoint.pt"), ("--weights", ""), ("--resume", "")])
@@ -226,7 +234,7 @@ def test_our_own_encoder_comes_back_as_it_was(tmp_path, flag, name):
 
 def test_our_own_checkpoints_without_a_usable_encoder_get_one_line(path):
     assert "no encoder" in refusal(load, path, own_checkpoint(None))
-    assert "later fewlabels" in refusal(load, path, own_checkpoint(None) | {"format": run_dir.FORMAT + 1})
+    assert "later fewlabels" in refusal(load, path, own_checkpoint(None) | {"format": run_folder.FORMAT + 1})
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from runs import assert_same_weights, flags, last, rows, train, weights
 from sklearn.metrics import precision_recall_fscore_support
 
 import image_data
-import label_split
-import pretrained
 import promatch
+from fewlabels import label_split
+from fewlabels.features import pretrained
 
 
 @pytest.fixture(autouse=True)

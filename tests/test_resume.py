@@ -16,10 +16,9 @@ import pytest
 import torch
 from runs import SCRIPTS, assert_same_weights, flags, train, untimed_metrics, weights
 
-import fast_path
-import pretrained
-import run_dir
-from command_line import BadInput
+from fewlabels import devices, run_folder
+from fewlabels.features import pretrained
+from fewlabels.messages import BadInput
 
 FROZEN = "--preset frozen --weights none"
 CASES = {  # script, data, flags, and the step in whose checkpoint the run is killed
@@ -48,7 +47,7 @@ def contents(folder):
 
 
 def saved_step(run):
-    return run_dir.read_checkpoint(run, None)["step"]
+    return run_folder.read_checkpoint(run, None)["step"]
 
 
 def config(run):
@@ -67,7 +66,7 @@ def assert_same_run(one, other):
 
 def before_step(patch, step, action):
     """Call action(run) as this step begins."""
-    steps = run_dir.Run.steps
+    steps = run_folder.Run.steps
 
     def watched(run, *args, **kwargs):
         for s in steps(run, *args, **kwargs):
@@ -75,7 +74,7 @@ def before_step(patch, step, action):
                 action(run)
             yield s
 
-    patch.setattr(run_dir.Run, "steps", watched)
+    patch.setattr(run_folder.Run, "steps", watched)
 
 
 def stop_after(step, script, argv):
@@ -265,8 +264,8 @@ def test_of_two_runs_that_race_for_an_out_one_is_refused(loser, winner, bars, ha
 
 def test_runs_that_begin_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run_dir, "time", types.SimpleNamespace(strftime=lambda _: "now"))
-    names = [run_dir.make_out(None, "predictions").as_posix() for _ in range(2)]
+    monkeypatch.setattr(run_folder, "time", types.SimpleNamespace(strftime=lambda _: "now"))
+    names = [run_folder.make_out(None, "predictions").as_posix() for _ in range(2)]
     assert names == ["runs/predictions-now", "runs/predictions-now-2"]
 
 
@@ -323,15 +322,15 @@ class MakesFolder:
 @every_script
 def test_a_bad_checkpoint_gets_one_line(script, run, halves, bars, tmp_path):
     path, other = run / "checkpoint.pt", "promatch" if script == "moco" else "moco"
-    whole, good = path.read_bytes(), run_dir.read_checkpoint(run, script)
+    whole, good = path.read_bytes(), run_folder.read_checkpoint(run, script)
     faults = [
         (b"", "cut short"),
         (whole[: len(whole) // 2], "cut short"),
         (good | {"model": MakesFolder(tmp_path / "ran")}, "pickled code"),
         ({"state_dict": good["model"]}, "not written by fewlabels"),
         ((halves / other / "checkpoint.pt").read_bytes(), f"is from {other}.py, not {script}.py"),
-        (good | {"format": run_dir.FORMAT + 1}, "from a later fewlabels"),
-        ({"format": run_dir.FORMAT, "script": script}, "is damaged"),
+        (good | {"format": run_folder.FORMAT + 1}, "from a later fewlabels"),
+        ({"format": run_folder.FORMAT, "script": script}, "is damaged"),
     ]
     for content, cause in faults:
         path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
@@ -352,7 +351,7 @@ def test_a_bad_config_gets_one_line(script, run):
         (b"\x80\x81", "is damaged"),
         ([], "not written by fewlabels"),
         (good | {"script": "other"}, "is from other.py"),
-        (good | {"format": run_dir.FORMAT + 1}, "from a later fewlabels"),
+        (good | {"format": run_folder.FORMAT + 1}, "from a later fewlabels"),
         (good | {"typed": None}, "is damaged"),
         *(({key: good[key] for key in good if key != lost}, f"no {lost}") for lost in ("device", "fingerprint")),
     ]
@@ -366,22 +365,22 @@ def test_a_bad_config_gets_one_line(script, run):
 
 def test_a_checkpoint_of_another_network_gets_one_line():
     with pytest.raises(BadInput, match=r"^the checkpoint does not fit its settings: .*size mismatch[^\n]*$"):
-        run_dir.restore(torch.nn.Linear(2, 3), torch.nn.Linear(2, 4).state_dict())
+        run_folder.restore(torch.nn.Linear(2, 3), torch.nn.Linear(2, 4).state_dict())
 
 
 # ---------------------------------------------------------------- the clock
 
 
 def slow_clock(patch, seconds):
-    """A clock for run_dir on which each step takes this long, and nothing else takes any time."""
-    clock, seed = types.SimpleNamespace(now=0, monotonic=lambda: clock.now), fast_path.seed
+    """A clock for run_folder on which each step takes this long, and nothing else takes any time."""
+    clock, seed = types.SimpleNamespace(now=0, monotonic=lambda: clock.now), devices.seed
 
     def tick(*args):
         clock.now += seconds
         seed(*args)
 
-    patch.setattr(run_dir, "time", clock)
-    patch.setattr(fast_path, "seed", tick)
+    patch.setattr(run_folder, "time", clock)
+    patch.setattr(devices, "seed", tick)
 
 
 @every_script
@@ -397,6 +396,6 @@ def test_a_run_of_days_says_so_once_and_names_a_quicker_way(script, seconds, war
 def test_checkpoints_come_by_the_clock_and_after_each_row(bars, tmp_path, monkeypatch):
     slow_clock(monkeypatch, 40)
     saved = []
-    monkeypatch.setattr(run_dir.Run, "save", lambda run: saved.append(run.step))
+    monkeypatch.setattr(run_folder.Run, "save", lambda run: saved.append(run.step))
     train("promatch", bars, tmp_path, "--eval-every", 7, "--save-seconds", 120)
     assert saved == [3, 6, 7, 10, 12]

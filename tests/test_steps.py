@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.optim import optimizer
 
-import fast_path
 import moco
 import pec_cdc
 import promatch
 import wrn
+from fewlabels import devices
 
 META, CPU, SHAPE = torch.device("meta"), torch.device("cpu"), (3, 16, 16)
 
@@ -21,9 +21,9 @@ def fused_optimisers_on_meta():
     for name in ("_fused_sgd_", "_fused_sgd_.tensor_lr", "_fused_adamw_", "_fused_adamw_.tensor_lr"):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
             library.impl(name, lambda *args, **kwargs: None, "Meta")
-    devices = [*optimizer._get_fused_kernels_supported_devices(), "meta"]
+    supported = [*optimizer._get_fused_kernels_supported_devices(), "meta"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: devices)
+        patch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: supported)
         yield
     library._destroy()
 
@@ -36,7 +36,7 @@ def batch(device, frozen=False):
 
 def make_promatch(flags, device):
     args = promatch.parse_args(flags.split())
-    model = fast_path.to_device(promatch.ProMatch(args, wrn.Encoder("cnn-6-4"), list("abc"), SHAPE), device)
+    model = devices.to_device(promatch.ProMatch(args, wrn.Encoder("cnn-6-4"), list("abc"), SHAPE), device)
     if args.freeze:
         model.views = promatch.feature_views(torch.randn(20, model.frozen.dim, device=device), 20)
     return model, *batch(device, args.freeze)
@@ -44,12 +44,12 @@ def make_promatch(flags, device):
 
 def make_moco(flags, device):
     args = moco.parse_args(f"--hidden 16 --queue 12 {flags}".split())
-    return fast_path.to_device(moco.MoCo(args, wrn.Encoder("cnn-6-4")), device), batch(device)[0]
+    return devices.to_device(moco.MoCo(args, wrn.Encoder("cnn-6-4")), device), batch(device)[0]
 
 
 def make_pec_cdc(flags, device):
     args = pec_cdc.parse_args(f"--weights none --n-clusters 3 {flags}".split())
-    model = fast_path.to_device(pec_cdc.PECCDC(args, wrn.Encoder("cnn-6-4"), 20, SHAPE), device)
+    model = devices.to_device(pec_cdc.PECCDC(args, wrn.Encoder("cnn-6-4"), 20, SHAPE), device)
     if args.freeze:
         model.view_features(torch.randn(20, model.whiten.dim, device=device), torch.randint(20, (20, 3), device=device))
     return model, *batch(device, args.freeze)

@@ -15,9 +15,7 @@ import torch
 import torch.distributed as dist
 from runs import ROOT, SCRIPTS, assert_same_weights, flags, rows, untimed_metrics, weights
 
-import fast_path
-import label_split
-import run_dir
+from fewlabels import devices, label_split, run_folder
 
 CASES = {  # script, flags
     "promatch": ("promatch", ""),
@@ -31,11 +29,11 @@ ANSWERS = {"promatch": "predictions.csv", "pec_cdc": "assignments.csv"}
 def record(script, argv, stop_at=None):
     """Run a command on this rank. With `stop_at`, rank 1 alone gets SIGTERM in that step."""
     seen = {"status": 0, "batches": [], "written": []}
-    steps, batches, draw, replace = run_dir.Run.steps, fast_path.batches, label_split.draw, os.replace
+    steps, batches, draw, replace = run_folder.Run.steps, devices.batches, label_split.draw, os.replace
 
     def watched_steps(run, *args, **kwargs):
         for s in steps(run, *args, **kwargs):
-            if s == stop_at and fast_path.rank() == 1:
+            if s == stop_at and devices.rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
             yield s
         seen["model"] = run.model.state_dict()
@@ -55,8 +53,8 @@ def record(script, argv, stop_at=None):
 
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
-        patch.setattr(run_dir.Run, "steps", watched_steps)
-        patch.setattr(fast_path, "batches", watched_batches)
+        patch.setattr(run_folder.Run, "steps", watched_steps)
+        patch.setattr(devices, "batches", watched_batches)
         patch.setattr(label_split, "draw", watched_draw)
         patch.setattr(os, "replace", watched_replace)
         try:
@@ -67,7 +65,7 @@ def record(script, argv, stop_at=None):
 
 
 def drive(bars):
-    fast_path.start("cpu")
+    devices.start("cpu")
     seen = {}
     for case, (script, more) in CASES.items():
         seen[case, "whole"] = record(script, flags(script, bars, case, *more.split()))
@@ -79,7 +77,7 @@ def drive(bars):
         argv = ["--predict", script, "--dataset", bars, "--device", "cpu"]
         seen[script, "predict"] = record(script, [*argv, "--out", f"{script}-answers"])
         seen[script, "predict-anywhere"] = record(script, argv)
-    torch.save(seen, f"rank{fast_path.rank()}.pt")
+    torch.save(seen, f"rank{devices.rank()}.pt")
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wrn
-from command_line import BadInput
+from fewlabels.messages import BadInput
 
 
 @pytest.fixture(autouse=True)

@@ -22,11 +22,10 @@ from torchvision import datasets
 from torchvision import transforms as T
 
 import moco
-import neighbours
 import pec_cdc
-import pretrained
 import promatch
 import wrn
+from fewlabels.features import neighbours, pretrained
 
 Transform = Callable[[Image.Image], Any]
 CLASSES = 10

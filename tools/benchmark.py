@@ -9,7 +9,7 @@ The peers go into a folder of their own. One that is missing is skipped.
     pip install --no-deps --target PEERS semilearn lightly lightly_utils lightning_utilities tqdm kornia kornia_rs
     python tools/benchmark.py --peers PEERS
 
-It needs Linux. This process only prints: it forks one process for our code, in which `fast_path.start` tunes the
+It needs Linux. This process only prints: it forks one process for our code, in which `devices.start` tunes the
 allocator, and another for everybody else's, and they take turns.
 """
 
@@ -51,19 +51,17 @@ sys.path.insert(0, str(ROOT))
 import baselines
 import peers
 
-import csv_files
 import eval_cluster
-import fast_path
 import image_data
 import moco
-import neighbours
-import optimisers
 import pec_cdc
-import pretrained
 import promatch
 import randaugment
 import wrn
-from command_line import BadInput, command, count, non_negative
+from fewlabels import csv_files, devices, optimisers
+from fewlabels.features import neighbours, pretrained
+from fewlabels.flags import count, non_negative
+from fewlabels.messages import BadInput, command
 
 Call = Callable[[], object]
 SCRIPTS: dict[str, Any] = {"promatch": promatch, "moco": moco, "pec_cdc": pec_cdc, "eval_cluster": eval_cluster}
@@ -111,7 +109,7 @@ class Worker:
             while job := pipe.recv():
                 gc.collect()  # now, since freeing CUDA memory in a DataLoader's fork, or during a capture, is fatal
                 try:
-                    device = fast_path.start(self.device) if self.tuned else torch.device(self.device)
+                    device = devices.start(self.device) if self.tuned else torch.device(self.device)
                     if device.type == "cuda":
                         torch.cuda.set_device(device.index or 0)
                     pipe.send((job[0](device, *job[1:]), ""))
@@ -222,7 +220,7 @@ def fed(device: torch.device, make: Callable[..., baselines.Recipe], *arguments:
     Workers deliver in waves of a batch each. The clock runs from the first batch of a new iterator, when nothing is
     stored up, to the first of a later wave, so neither starting the workers nor prefetching counts.
     """
-    recipe, half, times = make(device, *arguments), fast_path.half_precision(device), {}
+    recipe, half, times = make(device, *arguments), devices.half_precision(device), {}
     loader, first = baselines.loader(recipe, options.workers, device), recipe.draw()
 
     def train(batch: list[Tensor], dtype: torch.dtype | None) -> None:
@@ -315,32 +313,32 @@ def our_step(device: torch.device, line: str) -> tuple[Call, torch.nn.Module]:
     args, x = settings(line), torch.from_numpy(images_for(line)).permute(0, 3, 1, 2).to(device)
     y, shape = torch.arange(len(x), device=device) % baselines.CLASSES, x.shape[1:]
     encoder, rows = pretrained.encoder_for(args, shape), torch.arange(len(x), device=device)
-    batches = fast_path.batches(rows, args.batch, (0,))
+    batches = devices.batches(rows, args.batch, (0,))
     model: Any
     inputs: Callable[[Tensor, Tensor], tuple[Tensor | float, ...]]
     if line.startswith("promatch"):
         model = promatch.ProMatch(args, encoder, [str(c) for c in range(baselines.CLASSES)], shape)
-        step, _ = promatch.make_step(fast_path.to_device(model, device), device)
-        others = fast_path.batches(rows, args.unlabelled_batch, (1,))
+        step, _ = promatch.make_step(devices.to_device(model, device), device)
+        others = devices.batches(rows, args.unlabelled_batch, (1,))
         inputs = lambda i, j: (x[i], y[i], x[j], y[j], 0.1, 100)  # noqa: E731
     elif line.startswith("moco"):
         model, others = moco.MoCo(args, encoder), batches
-        step, _ = moco.make_step(fast_path.to_device(model, device), device)
+        step, _ = moco.make_step(devices.to_device(model, device), device)
         inputs = lambda i, j: (x[i], 0.1, args.momentum)  # noqa: E731
     else:
         args.n_clusters = baselines.CLASSES
         model, others = pec_cdc.PECCDC(args, encoder, len(x), shape), batches
-        step, _ = pec_cdc.make_step(fast_path.to_device(model, device), device)
+        step, _ = pec_cdc.make_step(devices.to_device(model, device), device)
         inputs = lambda i, j: (x[i], y[i], 0.1)  # noqa: E731
 
     def call() -> None:
-        fast_path.seed(device, time.perf_counter_ns())
+        devices.seed(device, time.perf_counter_ns())
         step(*inputs(next(batches), next(others)))
 
     return call, model
 
 
-def floor_of(device: torch.device, call: Call, model: torch.nn.Module) -> fast_path.Step:
+def floor_of(device: torch.device, call: Call, model: torch.nn.Module) -> devices.Step:
     """Watch one step's passes through the backbones, and give a function that makes those passes and nothing else."""
     seen = []
 
@@ -357,7 +355,7 @@ def floor_of(device: torch.device, call: Call, model: torch.nn.Module) -> fast_p
 
     def floor() -> dict[str, Tensor]:
         for net, x, training, learns in passes:
-            with torch.set_grad_enabled(learns), fast_path.autocast(device):
+            with torch.set_grad_enabled(learns), devices.autocast(device):
                 features = (net if net.training == training else net.train(training))(x)
             if features.requires_grad:
                 features.backward(features.detach())
@@ -370,7 +368,7 @@ def floor_of(device: torch.device, call: Call, model: torch.nn.Module) -> fast_p
 def step_and_floor(device: torch.device, line: str) -> Times:
     call, model = our_step(device, f"{line} --no-compile")
     floor = floor_of(device, call, model)
-    floors = {"eager": floor, "graph": fast_path.replayed(floor, device)} if device.type == "cuda" else {"": floor}
+    floors = {"eager": floor, "graph": devices.replayed(floor, device)} if device.type == "cuda" else {"": floor}
     return in_turns(device, {"ours": call, **floors})
 
 
@@ -386,7 +384,7 @@ def compile_step(device: torch.device, line: str) -> None:
 def our_view(device: torch.device, images: np.ndarray, name: str, n: int) -> Call:
     x = torch.from_numpy(images[:n]).permute(0, 3, 1, 2).to(device)
     view = partial(getattr(randaugment, name), flip=True, **({} if name == "strong" else {"min_area": 0.08}))
-    return partial(fast_path.replayed(lambda x: {"view": view(x)}, device), x)
+    return partial(devices.replayed(lambda x: {"view": view(x)}, device), x)
 
 
 def run_script(device: torch.device, script: str, *flags: object) -> Call:
@@ -427,7 +425,7 @@ def new_python(device: torch.device, *words: str) -> Call:
 def our_selection(device: torch.device, variant: str, n: int) -> Call:
     args = settings(f"pec_cdc --preset frozen --variant {variant} --n-clusters {CLUSTERS}")
     features = torch.from_numpy(blobs(n, 128)[0])
-    model = fast_path.to_device(pec_cdc.PECCDC(args, None, n, features.shape[1:]), device).eval()
+    model = devices.to_device(pec_cdc.PECCDC(args, None, n, features.shape[1:]), device).eval()
     pec_cdc.warm_start(model, features[:1000])
     z, near = model.each(model.whiten, features), torch.randint(n, (n, args.neighbours), device=device)
     calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)

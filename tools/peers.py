@@ -120,7 +120,7 @@ def sklearn_call(
     from scipy.optimize import linear_sum_assignment
     from sklearn import calibration, cluster, linear_model, metrics, neighbors, pipeline, preprocessing
 
-    import neighbours
+    from fewlabels.features import neighbours
 
     def accuracy() -> float:
         counts = metrics.cluster.contingency_matrix(truth, clusters)

@@ -17,9 +17,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import eval_cluster
-from command_line import BadInput, command
-from csv_files import read_table
 from eval_cluster import Result
+from fewlabels.csv_files import read_table
+from fewlabels.messages import BadInput, command
 
 try:
     import matplotlib

@@ -2,7 +2,7 @@
 
     python tests/stored/make.py
 
-Run it when run_dir.FORMAT rises, and keep the older folders: later code must still open them.
+Run it when run_folder.FORMAT rises, and keep the older folders: later code must still open them.
 """
 
 import json
@@ -23,17 +23,17 @@ sys.path.insert(0, str(HERE.parent.parent))
 import moco  # noqa: E402
 import pec_cdc  # noqa: E402
 import promatch  # noqa: E402
-import run_dir  # noqa: E402
+from fewlabels import run_folder  # noqa: E402
 
 RUNS = {  # 12 steps each
     "promatch": (promatch, "--n-labels 8 --steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4"),
     "moco": (moco, "--epochs 3 --batch 12 --hidden 16"),
     "pec_cdc": (pec_cdc, "--epochs 3 --batch 15 --weights moco/checkpoint.pt"),
 }
-STEPS = run_dir.Run.steps
+STEPS = run_folder.Run.steps
 
 
-def half(run: run_dir.Run, total: int, quicker: str) -> Iterator[int]:
+def half(run: run_folder.Run, total: int, quicker: str) -> Iterator[int]:
     run.config |= {"dataset": "digits.npz", "weights": run.args.weights}  # as typed: no path of this machine
     (run.path / "config.json").write_text(json.dumps(run.config, indent=2) + "\n")
     for step in STEPS(run, total, quicker):
@@ -43,7 +43,7 @@ def half(run: run_dir.Run, total: int, quicker: str) -> Iterator[int]:
 
 
 def main() -> None:
-    folder = HERE / f"format-{run_dir.FORMAT}"
+    folder = HERE / f"format-{run_folder.FORMAT}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     os.chdir(folder)
@@ -54,7 +54,7 @@ def main() -> None:
     data = ["--dataset", "digits.npz", "--device", "cpu"]
     for name, (script, flags) in RUNS.items():
         try:
-            with mock.patch.object(run_dir.Run, "steps", half):
+            with mock.patch.object(run_folder.Run, "steps", half):
                 script.main([*data, "--out", name, "--encoder", "cnn-6-2", *flags.split()])
         except SystemExit as stop:
             if stop.code != 128 + signal.SIGTERM:

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import run_dir
 import wrn
-from command_line import BadInput, Parser, number
+from fewlabels import run_folder
+from fewlabels.flags import Parser, number
+from fewlabels.messages import BadInput
 
 HUB = {  # the repository on huggingface.co, and how its file's SHA-256 starts
     "dinov2-small": ("facebook/dinov2-small", "1051e25b2ed69dda"),
@@ -40,7 +41,7 @@ def encoder_for(args: argparse.Namespace, shape: Sequence[int]) -> wrn.Encoder:
     if len(shape) == 1:
         raise BadInput(f"{args.dataset} is a table of embeddings, and training an encoder takes images")
     if args.resume and (Path(args.resume) / "checkpoint.pt").exists():
-        encoder = from_checkpoint(run_dir.read_checkpoint(args.resume, None))
+        encoder = from_checkpoint(run_folder.read_checkpoint(args.resume, None))
     elif args.weights == "none":
         stem = args.stem or ("3x3" if max(shape[1:]) <= 64 else "7x7")
         side = args.encoder_size or (input_side(shape) if args.encoder == "dinov2-small" else 0)
@@ -82,15 +83,15 @@ def from_checkpoint(checkpoint: dict[str, Any]) -> wrn.Encoder:
     if not checkpoint.get("encoder"):
         raise BadInput("that run was trained on embeddings, so it has no encoder")
     encoder = wrn.Encoder(**checkpoint["encoder"]["spec"])
-    run_dir.restore(encoder, checkpoint["encoder"]["weights"])
+    run_folder.restore(encoder, checkpoint["encoder"]["weights"])
     return encoder
 
 
 def from_file(path: Path, shape: Sequence[int], args: argparse.Namespace) -> wrn.Encoder:
     """Load every tensor of the encoder in `path`, or stop and name those that do not fit."""
-    content = run_dir.read_tensors(path)
+    content = run_folder.read_tensors(path)
     if "script" in content:
-        run_dir.check_origin(content, path, None)
+        run_folder.check_origin(content, path, None)
         if args.stem or args.stats or args.encoder_size:
             raise BadInput(f"{path} says how its encoder is built, so leave out --stem, --stats and --encoder-size")
         encoder = from_checkpoint(content)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fast_path
+from fewlabels import devices
 
 NAMES = ("sgd", "adamw", "muon")
 Rates = Sequence[tuple[nn.Module, float]]
@@ -17,7 +17,7 @@ def orthogonalise(gradient: Tensor) -> Tensor:
     """Bring a matrix's singular values near 1, by Muon's five Newton–Schulz rounds (Jordan et al. 2024)."""
     tall = gradient.shape[0] > gradient.shape[1]
     x = gradient.T if tall else gradient
-    x = (x / (x.norm() + 1e-7)).to(fast_path.half_precision(x.device) or x.dtype)
+    x = (x / (x.norm() + 1e-7)).to(devices.half_precision(x.device) or x.dtype)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
@@ -59,12 +59,12 @@ class Optimiser:
             self.inner.append(torch.optim.SGD(filters, fused=True))
         self.filters = [p for (is_filter, *_), params in groups.items() if is_filter for p in params]
         self.momenta = [torch.zeros_like(p) for p in self.filters]
-        self.scaler = torch.amp.GradScaler(enabled=fast_path.half_precision(device) == torch.float16)
+        self.scaler = torch.amp.GradScaler(enabled=devices.half_precision(device) == torch.float16)
 
     def __call__(self, loss: Tensor, scale: Tensor | float = 1) -> None:
         self.scaler.scale(loss).backward()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        fast_path.average(gradients + self.statistics)
+        devices.average(gradients + self.statistics)
         for optimiser in self.inner:
             self.scaler.unscale_(optimiser)
         if self.clip:

@@ -8,13 +8,12 @@ import sqlite3
 import torch
 from torch import Tensor, nn
 
-import fast_path
-import neighbours
 import randaugment
-import run_dir
 import wrn
-from command_line import BadInput
-from image_folder import cache_dir
+from fewlabels import devices
+from fewlabels.features import neighbours
+from fewlabels.messages import BadInput, Progress
+from fewlabels.reading.image_folder import cache_dir
 
 
 def cached(encoder: wrn.Encoder | None, x: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def cached(encoder: wrn.Encoder | None, x: Tensor) -> Tensor:
         except sqlite3.Error as error:
             raise BadInput(f"the cache {path} cannot be used ({error}); it is safe to delete") from None
 
-    return fast_path.from_rank_zero(read_or_compute)
+    return devices.from_rank_zero(read_or_compute)
 
 
 @torch.no_grad()
@@ -49,7 +48,7 @@ def fill(cache: sqlite3.Connection, encoder: wrn.Encoder, x: Tensor) -> Tensor:
         else:
             missing.append(row)
     size = 256 if device.type == "cuda" else 16
-    progress = run_dir.Progress("embedding", 0, len(missing), "Try --encoder-size 112, or --encoder resnet18.")
+    progress = Progress("embedding", 0, len(missing), "Try --encoder-size 112, or --encoder resnet18.")
     for start in range(0, len(missing), size):
         rows = missing[start : start + size]
         features[rows] = encoder(randaugment.plain(x[rows].to(device))).cpu()
@@ -74,5 +73,5 @@ class Frozen(nn.Module):
         features = cached(self.encoder, x)
         if fit_rows:
             self.whiten.fit(features[:fit_rows], self.encoder.emphasis if self.encoder else 1)
-            fast_path.agree(self.whiten)
-        return fast_path.infer(self.whiten, features, self.whiten.mean.device)
+            devices.agree(self.whiten)
+        return devices.infer(self.whiten, features, self.whiten.mean.device)

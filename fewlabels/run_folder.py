@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fast_path
-from command_line import BadInput
-from csv_files import atomic, write_csv
-from image_data import BENCHMARKS, Data
-from optimisers import Optimiser
+from fewlabels import devices
+from fewlabels.csv_files import atomic, write_csv
+from fewlabels.messages import BadInput, Progress, duration, say
+from fewlabels.optimisers import Optimiser
+from fewlabels.reading.sources import BENCHMARKS, Data
 from wrn import Encoder
 
 FORMAT = 1
@@ -31,40 +31,6 @@ OUR_FILES += ["split.csv", "skipped.csv", "features.npz", "sheets"]
 MOVABLE = {"resume", "dataset", "labels", "data_dir", "device", "compile", "save_seconds"}
 # The settings that are paths, and the words that are not, even if a folder has that name.
 PATHS = {"dataset": BENCHMARKS, "labels": (), "data_dir": (), "weights": ("hub", "none")}
-
-
-def say(line: str) -> None:
-    """Print on rank 0 alone, over the progress line."""
-    if fast_path.rank() == 0:
-        print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
-        print(line, flush=True)
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-class Progress:
-    """One line with the count, the speed and the time left: redrawn on a terminal, repeated now and then in a log."""
-
-    def __init__(self, unit: str, done: int, total: int, quicker: str) -> None:
-        self.unit, self.first, self.total, self.quicker = unit, done, total, quicker
-        self.began = self.shown = time.monotonic()
-
-    def show(self, done: int) -> None:
-        now, terminal = time.monotonic(), sys.stderr.isatty()
-        if now - self.shown < (0.5 if terminal else 10) or done <= self.first or fast_path.rank() > 0:
-            return
-        self.shown, speed = now, (done - self.first) / (now - self.began)
-        left = (self.total - done) / speed
-        if self.quicker and left > 43200 and now - self.began > 5:
-            say(f"At this speed the run will take {duration(left)}. {self.quicker}")
-            self.quicker = ""
-        line = f"{self.unit} {done:,}/{self.total:,}  {speed:.3g} a second  {duration(left)} left"
-        print(f"\r\033[K{line}" if terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
 # ---------------------------------------------------------------- reading a run
@@ -178,7 +144,7 @@ def claim(out: str | None, script: str, first: str) -> Path:
 
 def make_out(out: str | None, answers: str) -> Path:
     """One folder, for all ranks, for the "predictions" or "assignments" of --predict."""
-    return fast_path.from_rank_zero(lambda: claim(out, answers, f"{answers}.csv"))
+    return devices.from_rank_zero(lambda: claim(out, answers, f"{answers}.csv"))
 
 
 class Run:
@@ -203,10 +169,10 @@ class Run:
         self.mark = (0, self.began)  # the step and time from which the speed is measured
         if args.resume and args.fingerprint != data.fingerprint:
             raise BadInput(f"--dataset {args.dataset} has other images or labels than the run in {args.resume} had")
-        self.path: Path = fast_path.from_rank_zero(lambda: self._open(data))
-        if args.resume and (checkpoint := fast_path.from_rank_zero(self._last_checkpoint)):
+        self.path: Path = devices.from_rank_zero(lambda: self._open(data))
+        if args.resume and (checkpoint := devices.from_rank_zero(self._last_checkpoint)):
             self._restore(checkpoint)
-        fast_path.agree(model)
+        devices.agree(model)
 
     def _open(self, data: Data) -> Path:
         self.config: dict[str, Any] = {**vars(self.args), **self.about, "resume": None, "fingerprint": data.fingerprint}
@@ -254,7 +220,7 @@ class Run:
         caught: list[int] = []
 
         def finish_step(number: int, _: object) -> None:
-            if caught and number == signal.SIGINT and fast_path.world_size() == 1:
+            if caught and number == signal.SIGINT and devices.world_size() == 1:
                 raise KeyboardInterrupt  # a second Ctrl-C does not wait
             caught.append(number)
 
@@ -263,7 +229,7 @@ class Run:
         progress, saved, logged = Progress("step", warm, total, quicker), time.monotonic(), len(self.rows)
         try:
             while self.step < total:
-                fast_path.seed(self.device, self.args.seed, self.step, fast_path.rank())
+                devices.seed(self.device, self.args.seed, self.step, devices.rank())
                 yield self.step
                 self.step += 1
                 if self.step == warm:
@@ -272,9 +238,9 @@ class Run:
                 stop = caught[0] if caught else 0
                 if self.step % 16 == 0 or self.device.type == "cpu":  # reading from a GPU makes the host wait
                     self.check_finite(weights=False)
-                    if fast_path.world_size() > 1:
-                        stop = int(fast_path.gather(torch.tensor([stop], device=self.device)).max())
-                elif fast_path.world_size() > 1:
+                    if devices.world_size() > 1:
+                        stop = int(devices.gather(torch.tensor([stop], device=self.device)).max())
+                elif devices.world_size() > 1:
                     stop = 0  # ranks stop together, or one would wait for the other for ever
                 # A row of metrics brings a checkpoint, unless rows come so fast that saving would be the work.
                 wait = min(self.args.save_seconds, 5 if len(self.rows) > logged else self.args.save_seconds)
@@ -291,7 +257,7 @@ class Run:
     def add(self, statistics: Mapping[str, Tensor]) -> None:
         """Count one step's statistics toward the next row, without reading them from the device."""
         values = torch.stack(list(statistics.values()))
-        fast_path.average([values])
+        devices.average([values])
         self.names, self.sums = list(statistics), self.sums + values if self.summed else values
         self.summed += 1
 
@@ -317,7 +283,7 @@ class Run:
         say("  ".join([f"{counter} {row[counter]}", duration(self.rows[-1]["seconds"]), *parts]))
 
     def _write_metrics(self) -> None:
-        if fast_path.rank() == 0 and self.rows:
+        if devices.rank() == 0 and self.rows:
             header = list({name: None for row in reversed(self.rows) for name in row})
             write_csv(self.path / "metrics.csv", header, [[row.get(name) for name in header] for row in self.rows])
 
@@ -331,7 +297,7 @@ class Run:
             )
 
     def save(self) -> None:
-        if fast_path.rank() > 0:
+        if devices.rank() > 0:
             return
         self.check_finite()
         checkpoint = self.about | {

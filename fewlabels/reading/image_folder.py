@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from command_line import BadInput
-from csv_files import atomic
+from fewlabels.csv_files import atomic
+from fewlabels.messages import BadInput
 
 MAX_IMAGES = 2_000_000
 MAX_PIXELS = 250_000_000  # in one file; the largest phone cameras make 200 million

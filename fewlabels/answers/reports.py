@@ -10,18 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fast_path
-from csv_files import atomic, write_csv
-from image_data import Data
-from label_split import LabelSplit
-from run_dir import say
+from fewlabels import devices
+from fewlabels.csv_files import atomic, write_csv
+from fewlabels.label_split import LabelSplit
+from fewlabels.messages import say
+from fewlabels.reading.sources import Data
 
 COLUMNS, TILE, MOST_SHEETS = 12, 96, 100
 
 
 def write_answers(path: Path, data: Data, columns: Mapping[str, Sequence[object] | Tensor]) -> None:
     """A row for every image, train then test. The images that could not be read are listed in skipped.csv."""
-    if fast_path.rank() > 0:
+    if devices.rank() > 0:
         return
     cells = [
         (c.double().round(decimals=4) if c.is_floating_point() else c).tolist() if isinstance(c, Tensor) else c
@@ -43,7 +43,7 @@ def write_scores(folder: Path, data: Data, split: LabelSplit, label: Tensor) -> 
     guess, y, n = label[rows], data.all.y[rows], len(rows)
     right, called, support = (t.bincount(minlength=len(data.classes)).double() for t in (y[guess == y], guess, y))
     scores = torch.stack([right / called, right / support, 2 * right / (called + support)]).nan_to_num(0)
-    if fast_path.rank() == 0:
+    if devices.rank() == 0:
         table = zip(data.classes, *scores.round(decimals=4).tolist(), support.long().tolist(), strict=True)
         write_csv(folder / "classes.csv", ["class", "precision", "recall", "f1", "support"], table)
     hits = float(right.sum())
@@ -54,7 +54,7 @@ def write_scores(folder: Path, data: Data, split: LabelSplit, label: Tensor) -> 
 
 def write_features(folder: Path, data: Data, features: Tensor) -> None:
     """features.npz is itself a --dataset. eval_cluster.py and plot_run.py need nothing else of the model."""
-    if fast_path.rank() == 0:
+    if devices.rank() == 0:
         x, n = features.half().cpu().numpy(), len(data.train.y)
         labels = {
             "train_y": data.train.y.numpy(),
@@ -81,7 +81,7 @@ def write_extremes(folder: Path, name: str, data: Data, score: Tensor) -> None:
 
 
 def write_sheet(folder: Path, name: str, data: Data, *blocks: list[int]) -> None:
-    if fast_path.rank() > 0 or data.train.x.ndim != 4 or not blocks[0]:
+    if devices.rank() > 0 or data.train.x.ndim != 4 or not blocks[0]:
         return
     from torchvision.transforms.functional import to_pil_image
     from torchvision.utils import make_grid

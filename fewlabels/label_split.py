@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import fast_path
-from command_line import BadInput
-from csv_files import write_csv
-from image_data import Data
+from fewlabels import devices
+from fewlabels.csv_files import write_csv
+from fewlabels.messages import BadInput
+from fewlabels.reading.sources import Data
 
 MOST_CLASSES = 2000  # the prediction queues grow with the square of this
 
@@ -29,7 +29,7 @@ class LabelSplit:
     def write(self, path: Path, data: Data) -> None:
         roles = dict.fromkeys(range(len(data.train.y)), "unlabelled")
         roles |= dict.fromkeys(self.labelled.tolist(), "labelled") | dict.fromkeys(self.val.tolist(), "val")
-        if fast_path.rank() == 0:
+        if devices.rank() == 0:
             write_csv(path, ["image", "role"], [(name, roles.get(i, "test")) for i, name in enumerate(data.all.names)])
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from command_line import BadInput
+from fewlabels.messages import BadInput
 
 Step = Callable[..., dict[str, Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -1,33 +1,11 @@
 """What the commands share: flags that check their values, presets, and one-line errors."""
 
 import argparse
-import functools
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-Main = Callable[[Sequence[str] | None], None]
 Row = Mapping[str, Any]
-
-
-class BadInput(Exception):
-    """Something the user can put right. The message is one line that names the cause."""
-
-
-def command(main: Main) -> Callable[..., None]:
-    """Make `main` end with one line and exit status 1, not a traceback, on bad input or a failed read or write."""
-
-    @functools.wraps(main)
-    def guarded(argv: Sequence[str] | None = None) -> None:
-        try:
-            main(argv)
-        except (BadInput, OSError) as error:
-            sys.exit(f"error: {error}")
-        except KeyboardInterrupt:
-            sys.exit(130)
-
-    return guarded
 
 
 def number(kind: type, low: float, high: float, wanted: str) -> Callable[[str], Any]:

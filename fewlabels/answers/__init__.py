@@ -1,0 +1,1 @@
+"""From a trained model to what a person needs: confidence, novelty, files, the page and the export."""
