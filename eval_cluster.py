@@ -155,6 +155,12 @@ def ece(confidence: np.ndarray, correct: np.ndarray) -> float:
     return float(np.abs(claimed - right).sum() / size.sum())
 
 
+def calibration_error(truth: np.ndarray, clusters: np.ndarray, confidence: np.ndarray) -> float:
+    """The ECE of a clustering's confidence, after matching, over the rows with truth >= 0."""
+    known = truth >= 0
+    return ece(confidence[known], matched(truth[known], clusters[known]))
+
+
 def scores(truth: np.ndarray, clusters: np.ndarray, confidence: np.ndarray | None = None) -> dict[str, float]:
     """acc, nmi, ami, ari and, given confidences, ece, over the rows with truth >= 0. Empty if there are none."""
     known = truth >= 0
@@ -309,7 +315,7 @@ def read_script(run: Path) -> str:
     """Which script made this run."""
     try:
         config = json.loads((run / "config.json").read_bytes())
-        if config["format"] == 1 and config["script"] in ANSWER_FILES:
+        if config["format"] <= 2 and config["script"] in ANSWER_FILES:
             return config["script"]
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         pass

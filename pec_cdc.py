@@ -5,11 +5,11 @@
     python pec_cdc.py --predict RUN --dataset new_photos/
     python pec_cdc.py --dataset cifar100 --moco-ckpt moco.pt                  # the paper's experiment
 
-Equations and lines are numbered as in Li's "PEC-CDC" (PLoS One, 2026) and its Algorithm 1; see docs/pec-cdc.md.
+Equations and lines are numbered as in Li's "PEC-CDC" (PLoS One, 2026) and its Algorithm 1, whose two phases are
+`choose_pseudo_labels` and `update` below; see docs/pec-cdc.md.
 Shapes: N images in all, B in a batch, C clusters, D features, k neighbours.
 """
 
-import argparse
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -20,25 +20,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import eval_cluster
-import image_data
 import randaugment
 import wrn
-from fewlabels import devices, optimisers, run_folder
+from fewlabels import devices, monitors, optimisers, ranks, run_folder, tasks
 from fewlabels.answers import reports
-from fewlabels.features import embeddings, neighbours, pretrained
-from fewlabels.flags import Parser, Row, count, fraction, number, positive, switch
-from fewlabels.messages import BadInput, command, say
+from fewlabels.answers.models import Clusterer
+from fewlabels.features import centre_start, kmeans, neighbours
+from fewlabels.flags import Parser, Preset, Settings, count, fraction, positive, several, switch, whole
+from fewlabels.messages import BadInput, Progress, command
+from fewlabels.optimisers import Optimiser
+from fewlabels.tasks import Trunk, Views
+
+HEAD_WIDTH = 512
+TYPICAL_GAP = 4.5  # α makes the median image's best student e^4.5 times as likely as its second
+SCALE_SAMPLE = 5000  # images from which α and the teacher's scale are set
+START_STEPS, START_BATCH, START_LR, START_NOISE = 100, 256, 3e-3, 1.0  # fitting the first partition
+CALIBRATION_BATCH, CALIBRATION_STEPS, KMEANS_ROUNDS = 1000, 4, 5
+SINKHORN_ROUNDS = 10
+ANNEAL_SHARE = 1 / 3
+USUAL_EPOCHS, MOST_IMAGES_SEEN = 12, 1_200_000  # a head needs so many updates, not so many passes
 
 # fmt: off
-VARIANTS = {  # who assigns the clusters, and whose confidence selects the pseudo-labels
-    "pec-cdc":        ("head",     "students"),     # the paper
-    "cdc":            ("head",     "calibration"),  # its Table 8
-    "pec-clu-cdc":    ("students", "calibration"),  # its Table 8
-    "pec-neighbours": ("head",     "neighbours"),   # ours
+VARIANTS = {  # who assigns the clusters, and who says how sure that is
+    "pec-cdc":        ("head", "pec"),          # the paper
+    "cdc":            ("head", "calibration"),  # its Table 8
+    "pec-clu-cdc":    ("pec",  "calibration"),  # its Table 8
+    "pec-neighbours": ("head", "neighbours"),   # ours
 }
-OURS = dict(variant="pec-neighbours", lr=2e-3, epochs=12, anneal=True)
+OURS = dict(variant="pec-neighbours", start="graph", pca=128, teacher_width=512, student_width=32, pec_outputs=64,
+            lr=2e-3, epochs=USUAL_EPOCHS, anneal=True)
 SMALL = dict(OURS, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6)
-PRESETS: dict[str, Row] = {
+PRESETS: dict[str, Preset] = {
     # The paper's settings, and CDC's where it is silent. The flags' defaults hold them.
     "cifar10":   dict(),
     "cifar100":  dict(encoder_lr=1e-5),
@@ -46,30 +58,32 @@ PRESETS: dict[str, Row] = {
     # Ours.
     "digits":    dict(SMALL, encoder="cnn-6-16"),
     "scratch":   dict(SMALL, encoder="cnn-6-32", image_size=32, epochs=50),
-    "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True),
+    "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True, epochs=None, min_steps=20),
     "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
 }
+BENCHMARKS = {"cifar10": "cifar10", "svhn": "cifar10", "eurosat": "cifar10", "cifar20": "cifar20",
+              "cifar100": "cifar100", "mini-imagenet": "cifar100", "imagenet100": "cifar100"}
 # fmt: on
 
 
 def make_parser() -> Parser:
     parser = Parser(__doc__, PRESETS)
-    pretrained.add_flags(parser, "resnet18", "--moco-ckpt")
+    tasks.add_clustering_flags(parser, "resnet18", "--moco-ckpt")
     add = parser.add_argument_group("PEC-CDC").add_argument
-    add("--predict", metavar="DIR", help="assign --dataset (default: the run's own) to this run's clusters")
-    add("--n-clusters", type=number(int, 2, 2000, "2 to 2,000"), help="C (default: the number of classes, if known)")
     add("--variant", choices=list(VARIANTS), default="pec-cdc", help="see VARIANTS in the script")
-    add("--start", choices=["graph", "kmeans"], default="graph", help="the first partition: ours, or CDC's kind")
+    add("--start", choices=["cdc", "graph", "kmeans"], default="cdc", help="where the first clusters come from")
     add("--alpha", type=positive, help="α of Eq. 6 (default: from the errors' scale, each epoch)")
-    add("--label-noise", type=fraction, default=0.0, help="share of the pseudo-labels to make wrong (Table 7)")
-    add("--neighbours", type=count, default=15, help="k, at most: for the warm start and for pec-neighbours")
-    add("--balance", type=fraction, default=0.0, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
-    add("--mini-clusters", type=count, default=500, help="CDC's calibration: k-means centres per 1,000 images")
+    add("--teacher-width", type=count, default=8192, help="hidden units of the teacher")
+    add("--student-width", type=count, default=512, help="hidden units of each student")
+    add("--pec-outputs", type=count, default=256, help="outputs of the teacher and of each student")
     add("--min-area", type=fraction, default=0.08, help="the smallest crop, as a share of the image")
+    add("--label-noise", type=fraction, default=0.0, help="share of the pseudo-labels to make wrong (Table 7)")
+    add("--mini-clusters", type=count, default=500, help="CDC's calibration: k-means centres per 1,000 images")
+    add("--balance", type=fraction, default=0.0, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
     add = parser.add_argument_group("optimisation").add_argument
-    add("--freeze", action=switch, default=False, help="embed each image once, and train the heads alone")
     add("--epochs", type=count, default=100, help="rounds of selecting and training")
-    add("--batch", type=number(int, 2, 2**20, "2 or more"), default=256, help="images a step")
+    add("--batch", type=several, default=256, help="images a step")
+    add("--min-steps", type=whole, default=1, help="steps in an epoch, however few the images")
     add("--optimiser", choices=optimisers.NAMES, default="adamw", help="without weight decay")
     add("--lr", type=positive, default=1e-4, help="the heads' and the students' learning rate")
     add("--encoder-lr", type=positive, default=5e-5, help="the encoder's")
@@ -77,106 +91,150 @@ def make_parser() -> Parser:
     return parser
 
 
-def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_args(argv: Sequence[str] | None) -> Settings:
     parser = make_parser()
-    given = parser.given(argv)
-    if stored := run_folder.stored_settings("pec_cdc", given):
-        return parser.resolve(stored)
-    dataset = given.get("dataset", "digits")
-    kind = image_data.kind(dataset)
-    if kind == "benchmark" or dataset == "digits":
-        if "weights" not in given and "predict" not in given:
-            folder = f" --data-dir {given['data_dir']}" if "data_dir" in given else ""
-            raise BadInput(
-                f"the experiment starts from a MoCo encoder. Make one with `python moco.py --dataset {dataset}{folder} "
-                "--out runs/moco`, then add `--moco-ckpt runs/moco/checkpoint.pt`"
-            )
-        usual = dataset if dataset in PRESETS else "cifar100" if "imagenet" in dataset else "cifar10"
-    elif kind == "glyphs" and given.get("weights", "hub") != "hub":
-        usual = "digits"
-    elif kind == "photos" and given.get("weights") == "none":
-        usual = "scratch"
-    else:
-        usual = "frozen" if given.get("freeze", True) else "fine-tune"
-    preset = given.get("preset", usual)
-    facts = {"preset": preset, "flip": image_data.may_flip(dataset)}
-    return parser.resolve(facts, PRESETS[preset], {"freeze": True} if kind == "table" else {}, given)
+    typed = parser.typed(argv)
+    if config := run_folder.stored_config("pec_cdc", typed):
+        return parser.restore(config)
+    name = typed.get("preset") or tasks.usual_preset(typed, BENCHMARKS, scratch="scratch")
+    if name == "digits" and not (tasks.benchmark(typed) or "preset" in typed) and typed.get("weights", "hub") == "hub":
+        name = "frozen" if typed.get("freeze", True) else "fine-tune"  # small grey images, with no encoder of their own
+    args = parser.resolve(tasks.facts(typed), {"preset": name}, PRESETS[name], typed=typed)
+    if tasks.benchmark(typed) and args.weights == "none" and "weights" not in typed:
+        data = f"--dataset {args.dataset}" + (f" --data-dir {args.data_dir}" if "data_dir" in typed else "")
+        raise BadInput(
+            f"the experiment starts from a MoCo encoder. Make one with `python moco.py {data} --out runs/moco`, "
+            "then add `--moco-ckpt runs/moco/checkpoint.pt`"
+        )
+    for flag, part in (("alpha", "pec"), ("mini_clusters", "calibration"), ("balance", "neighbours")):
+        if part not in VARIANTS[args.variant]:
+            args.note_unused([flag], f"it is not for the variant {args.variant}")
+    return args
+
+
+def fitted_to(n_images: int, args: Settings) -> Settings:
+    return args.completed(epochs=args.epochs or min(USUAL_EPOCHS, math.ceil(MOST_IMAGES_SEEN / n_images)))
 
 
 # ---------------------------------------------------------------- the networks
 
 
+def make_backbone(spec: wrn.Spec) -> nn.Module:
+    """f: normalised images (B, channels, H, W) -> features (B, D). To try your own network, return it here."""
+    return wrn.backbone(spec)
+
+
+def image_views(args: Settings) -> Views:
+    weak = partial(randaugment.crop, flip=args.flip, min_area=args.min_area)
+    strong = partial(randaugment.cdc_strong, flip=args.flip, min_area=args.min_area)
+    return Views(weak, strong)
+
+
 def make_head(dim: int, n_clusters: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(dim, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, n_clusters))
+    """z (B, D) -> logits (B, C)."""
+    hidden = nn.Linear(dim, HEAD_WIDTH), nn.BatchNorm1d(HEAD_WIDTH), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(HEAD_WIDTH, n_clusters))
 
 
 class PEC(nn.Module):
     """A wide, frozen, random teacher h, and C narrow students g_c. Each is Linear, LayerNorm, GELU, Linear."""
 
-    centre: Tensor
-    scale: Tensor
+    alpha: Tensor
+    input_mean: Tensor
+    input_std: Tensor
+    output_mean: Tensor
+    output_std: Tensor
 
-    def __init__(self, dim: int, n_clusters: int, wide: int = 512, narrow: int = 32, outputs: int = 64) -> None:
+    def __init__(self, dim: int, n_clusters: int, wide: int, narrow: int, outputs: int) -> None:
         super().__init__()
         layers = nn.Linear(dim, wide), nn.LayerNorm(wide), nn.GELU(), nn.Linear(wide, outputs)
         self.teacher = nn.Sequential(*layers).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(outputs))
-        self.register_buffer("scale", torch.ones(()))
         # The students' weights are stacked, so that one batched product runs them all.
         self.w1 = nn.Parameter(torch.randn(n_clusters, dim, narrow) / dim**0.5)
         self.b1 = nn.Parameter(torch.zeros(n_clusters, 1, narrow))
         self.w2 = nn.Parameter(torch.zeros(n_clusters, narrow, outputs))
         self.b2 = nn.Parameter(torch.zeros(n_clusters, 1, outputs))
+        self.register_buffer("alpha", torch.ones(()))
+        for name, width in (("input", dim), ("output", outputs)):
+            self.register_buffer(f"{name}_mean", torch.zeros(width))
+            self.register_buffer(f"{name}_std", torch.ones(()))
 
     def standardise(self, z: Tensor) -> None:
-        """Give the teacher's outputs mean 0 and variance 1 on these features."""
-        outputs = self.teacher(z)
-        self.centre.copy_(outputs.mean(0))
-        self.scale.copy_((outputs - self.centre).square().mean().sqrt().clamp(min=1e-6))
+        """Give the teacher's inputs and outputs mean 0 and variance 1 on these features, so errors have a scale."""
+        self.input_mean.copy_(z.mean(0))
+        self.input_std.copy_((z - self.input_mean).std().clamp(min=1e-6))
+        outputs = self.teacher((z - self.input_mean) / self.input_std)
+        self.output_mean.copy_(outputs.mean(0))
+        self.output_std.copy_((outputs - self.output_mean).std().clamp(min=1e-6))
 
-    def errors(self, z: Tensor, cluster: Tensor | None = None) -> Tensor:
-        """Eq. 5, e_c = ‖g_c(z) − h(z)‖². (B, D) -> (B, C); or (B,), for each row's own `cluster` alone."""
-        students: list[Tensor] = [self.w1, self.b1, self.w2, self.b2]
-        target = (self.teacher(z) - self.centre) / self.scale
-        if cluster is None:
-            z = z.expand(len(self.w1), -1, -1)  # C students of B rows each
-        else:
-            students = [weights.index_select(0, cluster) for weights in students]
-            z, target = z[:, None], target[:, None]  # B students of one row each
-        w1, b1, w2, b2 = students
-        hidden = F.gelu(F.layer_norm(torch.baddbmm(b1, z, w1), w1.shape[2:]))
-        errors = (torch.baddbmm(b2, hidden, w2) - target).square().sum(2)
-        return errors.T if cluster is None else errors[:, 0]
+    def squared_errors(self, z: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+        """Eq. 5, ‖g(z) − h(z)‖², for S students with R rows each: (S or 1, R, D) -> (S, R)."""
+        z = (z - self.input_mean) / self.input_std
+        target = (self.teacher(z) - self.output_mean) / self.output_std
+        hidden = F.gelu(F.layer_norm(torch.baddbmm(b1, z.expand(w1.shape[0], -1, -1), w1), w1.shape[2:]))
+        return (torch.baddbmm(b2, hidden, w2) - target).square().sum(2)
+
+    def errors(self, z: Tensor) -> Tensor:
+        """Every student's error: (B, D) -> (B, C)."""
+        return self.squared_errors(z[None], self.w1, self.b1, self.w2, self.b2).T
+
+    def own_errors(self, z: Tensor, cluster: Tensor) -> Tensor:
+        """The error of each row's own student: (B, D), (B,) -> (B,)."""
+        n_clusters, dim, _ = self.w1.shape
+        if n_clusters <= dim // 8:  # running a few students too many is cheaper than copying one for each row
+            return self.errors(z).gather(1, cluster[:, None])[:, 0]
+        own = [weights.index_select(0, cluster) for weights in (self.w1, self.b1, self.w2, self.b2)]
+        return self.squared_errors(z[:, None], *own)[:, 0]
+
+    def forward(self, z: Tensor) -> Tensor:
+        """Eq. 6 and 7: the score is exp(−α·e), so P, its normalised form, is the softmax of these logits (B, C)."""
+        return -self.alpha * self.errors(z)
 
 
-# ---------------------------------------------------------------- the paper's equations
+class PECCDC(nn.Module):
+    """All that training changes: the encoder, the variant's heads, the students, and the current pseudo-labels."""
+
+    pseudo_label: Tensor  # (N,), -1 for an image that is not selected
+    assigned: Tensor  # (N,), the last epoch's answer
+    start_sizes: Tensor  # (C,)
+
+    def __init__(self, args: Settings, encoder: Trunk, n_images: int) -> None:
+        super().__init__()
+        self.roles = VARIANTS[args.variant]
+        self.encoder = encoder
+        self.head = make_head(encoder.dim, args.n_clusters) if "head" in self.roles else None
+        self.calibration = make_head(encoder.dim, args.n_clusters) if "calibration" in self.roles else None
+        self.pec = PEC(encoder.dim, args.n_clusters, args.teacher_width, args.student_width, args.pec_outputs)
+        self.register_buffer("pseudo_label", torch.full((n_images,), -1))
+        self.register_buffer("assigned", torch.full((n_images,), -1))
+        self.register_buffer("start_sizes", torch.ones(args.n_clusters))
+
+    @property
+    def assigner(self) -> nn.Module:
+        """z -> the logits whose largest is the answer."""
+        return self.head or self.pec
+
+    @property
+    def calibrator(self) -> nn.Module | None:
+        """z -> the logits whose softmax is the confidence. Our variant asks the neighbours instead."""
+        return self.pec if self.roles[1] == "pec" else self.calibration
 
 
-def pec_logits(errors: Tensor, alpha: Tensor) -> Tensor:
-    """Eq. 6 and 7: the score is exp(−α·e), and P, its normalised form, is the softmax of these. (B, C) -> (B, C)."""
-    return -alpha * errors
+# ---------------------------------------------------------------- the equations
 
 
 def alpha_from(errors: Tensor) -> Tensor:
-    """An α that suits the errors' scale: the median image's best student is e^4.5 times as likely as its second."""
+    """An α for Eq. 6 that suits the scale of the errors (B, C)."""
     best, second = errors.topk(2, largest=False).values.T
-    return 4.5 / (second - best).median().clamp(min=1e-8)
-
-
-def places(cluster: Tensor, score: Tensor, n_clusters: int) -> Tensor:
-    """Each image's place within its cluster (N,), from 0 for the highest score."""
-    order = score.argsort(descending=True, stable=True)
-    order = order[cluster[order].argsort(stable=True)]
-    sizes = cluster.bincount(minlength=n_clusters)
-    return order.argsort() - (sizes.cumsum(0) - sizes)[cluster]
+    return TYPICAL_GAP / (second - best).median().clamp(min=1e-8)
 
 
 def select(cluster: Tensor, conf: Tensor, score: Tensor, n_clusters: int, capacity: int) -> Tensor:
     """Eq. 13 to 15: M(c) = ⌊Σ conf⌋ over each cluster's K = `capacity` most confident images; keep its M(c) images
     with the highest `score`, which in the paper is conf again. (N,) each -> mask (N,)."""
-    candidate = places(cluster, conf, n_clusters) < capacity
+    candidate = neighbours.places(cluster, conf) < capacity
     quota = cluster.bincount(conf.double() * candidate, minlength=n_clusters).floor()
-    return places(cluster, score, n_clusters) < quota[cluster]
+    return neighbours.places(cluster, score) < quota[cluster]
 
 
 def clustering_loss(logits: Tensor, cluster: Tensor) -> Tensor:
@@ -194,46 +252,17 @@ def calibration_loss(logits: Tensor, p: Tensor, mini_cluster: Tensor) -> Tensor:
     """CDC's loss. The target is the mean of the clustering probabilities p (B, C) within each mini-cluster (B,);
     the second term is smallest when the clusters are even."""
     same = (mini_cluster[:, None] == mini_cluster).float()
+    target = same @ p / same.sum(1, keepdim=True)
     mean = logits.softmax(1).mean(0)
-    return F.cross_entropy(logits, same @ p / same.sum(1, keepdim=True)) + torch.xlogy(mean, mean + 1e-12).sum()
-
-
-# ---------------------------------------------------------------- our additions
-
-
-def agreement(cluster: Tensor, near: Tensor) -> tuple[float, float]:
-    """How often an image shares its cluster (N,) with a neighbour (N, k), and how often it would by chance."""
-    chance = (cluster.bincount() / len(cluster)).square().sum()
-    return (cluster[near] == cluster[:, None]).float().mean().item(), chance.item()
-
-
-def first_partition(near: Tensor, n_clusters: int) -> Tensor:
-    """Spectral clustering of the neighbour graph: (N, k) -> (N,). Few eigenvectors suit uneven clusters and more suit
-    even ones, so we make candidates from several numbers of them, and take the consensus of the best."""
-    candidates: list[Tensor] = []
-    restarts = min(50, math.ceil(500_000 / (len(near) * n_clusters)))
-    for graph in (near, near[:, : math.ceil(0.4 * near.shape[1])]):
-        values, vectors = neighbours.spectrum(graph, min(5 * n_clusters, n_clusters + 60))
-        for times, power in ((1, 0), (2, 4), (3, 8), (5, 8)):
-            points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
-            candidates.extend(neighbours.kmeans_restarts(points, n_clusters, restarts, rounds=12)[0])
-    used = [len(cluster.unique()) for cluster in candidates]  # leaving clusters empty would cut the fewest edges
-    candidates = [cluster for cluster, n in zip(candidates, used, strict=True) if n == max(used)]
-    shared, chance = torch.tensor([agreement(cluster, near) for cluster in candidates]).T
-    # Modularity, shared − chance, would halve a large cluster to even the sizes. The cut, relative to chance, would
-    # merge two that are alike. We weigh both, among the candidates that cut about as few edges as the cleanest.
-    cut = (1 - shared) / (1 - chance).clamp(min=1e-6)
-    clean = (cut <= 1.3 * cut.min()).nonzero()[:, 0]
-    best = clean[(shared - chance - cut)[clean].argsort(descending=True)[:8]]
-    votes = torch.cat([F.one_hot(candidates[i], n_clusters) for i in best], 1).float()
-    return neighbours.kmeans(votes, n_clusters, rounds=8, restarts=3)
+    return F.cross_entropy(logits, target) + torch.xlogy(mean, mean + 1e-12).sum()
 
 
 def neighbour_vote(p: Tensor, near: Tensor, sizes: Tensor) -> Tensor:
-    """Average p (N, C) over each image's neighbours (N, k), then rescale it toward these cluster sizes (Sinkhorn)."""
+    """Ours: average p (N, C) over each image's neighbours (N, k), then rescale it toward these cluster sizes."""
     p = F.embedding_bag(near, p, mode="mean").clamp_(min=1e-12)
-    for _ in range(10):
-        p.mul_(sizes / p.sum(0)).div_(p.sum(1, keepdim=True))
+    for _ in range(SINKHORN_ROUNDS):
+        p *= sizes / p.sum(0)
+        p /= p.sum(1, keepdim=True)
     return p
 
 
@@ -243,204 +272,128 @@ def corrupt(cluster: Tensor, share: float, n_clusters: int) -> Tensor:
     return torch.where(torch.randperm(len(cluster), device=cluster.device) < share * len(cluster), wrong, cluster)
 
 
+# ---------------------------------------------------------------- the start
+
+
+def start(args: Settings, model: PECCDC, z: Tensor, cluster: Tensor | None) -> None:
+    """Lines 1 to 4, and one step more: from untrained students Algorithm 1 goes nowhere, so all parts first learn one
+    partition. That is `cluster` (N,) or, with none, what a head says whose layers are k-means centres, as in CDC."""
+    heads = [head for head in (model.head, model.calibration) if head]
+    if cluster is None:
+        first_head = centre_start.fitted(make_head(z.shape[1], args.n_clusters), z)
+        cluster = devices.infer(first_head, z, z.device).argmax(1)
+        for head in heads:
+            head.load_state_dict(first_head.state_dict())
+        heads = []
+    model.start_sizes.copy_(cluster.bincount(minlength=args.n_clusters).clamp(min=1))
+    model.pec.standardise(neighbours.sample(z, SCALE_SAMPLE))
+    optimiser = Optimiser("adamw", [(part.train(), START_LR) for part in (model.pec, *heads)])
+    batches = torch.randint(len(z), (START_STEPS + 2 * args.n_clusters, START_BATCH), device=z.device)
+    progress = Progress("start", 0, len(batches))
+    for done, rows in enumerate(batches, 1):
+        loss = pec_loss(model.pec.own_errors(z[rows], cluster[rows]), cluster[rows])
+        for head in heads:
+            loss = loss + clustering_loss(head(torch.normal(z[rows], START_NOISE * model.pec.input_std)), cluster[rows])
+        loss.backward()
+        optimiser.step()
+        progress.show(done)
+    ranks.agree(model.eval())
+
+
 # ---------------------------------------------------------------- Algorithm 1
 
 
-class PECCDC(nn.Module):
-    """The encoder, the heads, and the current pseudo-labels."""
-
-    alpha: Tensor
-    typical_error: Tensor  # the median image's absolute error: the unit of novelty
-    start_sizes: Tensor  # (C,)
-    pseudo_label: Tensor  # (N,), -1 for an image that is not selected
-    assigned: Tensor  # (N,), the last epoch's answer
-
-    def __init__(self, args: argparse.Namespace, encoder: wrn.Encoder | None, n: int, shape: Sequence[int]) -> None:
-        super().__init__()
-        self.args, self.shape, (self.assigner, self.selector) = args, tuple(shape), VARIANTS[args.variant]
-        self.encoder, self.whiten = encoder, neighbours.Whitener(encoder.dim if encoder else shape[0])
-        self.head, self.calibration = (make_head(self.whiten.dim, args.n_clusters) for _ in range(2))
-        self.pec = PEC(self.whiten.dim, args.n_clusters)
-        self.register_buffer("alpha", torch.tensor(args.alpha or 1.0))
-        self.register_buffer("typical_error", torch.tensor(1.0))
-        self.register_buffer("start_sizes", torch.ones(args.n_clusters))
-        self.register_buffer("pseudo_label", torch.full((n,), -1))
-        self.register_buffer("assigned", torch.full((n,), -1))
-        crop = {"flip": args.flip, "min_area": args.min_area}
-        self.weak: randaugment.View = partial(randaugment.crop, **crop)
-        self.strong: randaugment.View = partial(randaugment.cdc_strong, **crop)
-
-    def view_features(self, z: Tensor, near: Tensor) -> None:
-        """With a frozen encoder a view takes rows of z. The strong one is a random neighbour, with noise."""
-        self.weak = lambda rows: z[rows]
-        self.strong = lambda rows: torch.normal(neighbours.random_neighbour(z, near, rows), 1.5)
-
-    def encode(self, view: Tensor) -> Tensor:
-        """z = f(view), whitened."""
-        return self.whiten(self.encoder(view)) if self.encoder and not self.args.freeze else view
-
-    def logits(self, z: Tensor) -> Tensor:
-        return self.head(z) if self.assigner == "head" else pec_logits(self.pec.errors(z), self.alpha)
-
-    def semantic_stream(self, x: Tensor, cluster: Tensor) -> Tensor:
-        """Lines 30 to 32."""
-        return clustering_loss(self.logits(self.encode(self.strong(x))), cluster)
-
-    def calibration_stream(self, x: Tensor, cluster: Tensor) -> Tensor:
-        """Lines 35 to 37: no gradient reaches the encoder."""
-        with torch.no_grad():
-            z = self.encode(self.weak(x))
-        return pec_loss(self.pec.errors(z, cluster), cluster)
-
-    def each(self, function: randaugment.View, x: Tensor, width: int = 1) -> Tensor:
-        """function(x) in chunks, so that memory does not grow as N × C × the students' width."""
-        return devices.infer(function, x, self.alpha.device, width)
-
-    def features(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
-        """f(x), before whitening, from uint8 images of this model's `shape`."""
-        if self.encoder and not self.args.freeze:
-            return self.encoder.embed(images, view)
-        return embeddings.cached(self.encoder, images)
-
-    def neighbours_of(self, z: Tensor) -> Tensor:
-        """(N, k). Small clusters get fewer neighbours, which would else lie mostly outside them."""
-        size = min(len(z), neighbours.ANCHORS) // self.args.n_clusters
-        return neighbours.most_alike(z, min(self.args.neighbours, max(3, size // 4)), self.args.n_clusters)
-
-    def absolute_error(self, features: Tensor) -> Tensor:
-        """min_c e_c, plus what the whitening drops and so no student can predict; each as a share of its variance."""
-        return self.pec.errors(self.whiten(features)).amin(1) / len(self.pec.centre) + self.whiten.dropped(features)
-
-    def answers(self, features: Tensor) -> dict[str, Tensor]:
-        """Each image's cluster, the confidence in it, and its novelty: its absolute error over the median image's."""
-        n_clusters = self.args.n_clusters
-        confidence, cluster = self.each(lambda f: self.logits(self.whiten(f)), features, n_clusters).softmax(1).max(1)
-        novelty = self.each(self.absolute_error, features, n_clusters) / self.typical_error
-        return {"cluster": cluster.cpu(), "confidence": confidence.cpu(), "novelty": novelty.cpu()}
-
-
-def make_step(model: PECCDC, device: torch.device) -> tuple[devices.Step, optimisers.Optimiser]:
-    """Phase 2 for one batch, as a function of tensors, which a GPU can replay as a graph."""
-    args = model.args
-    rates: list[tuple[nn.Module, float]] = [(model.head, args.lr), (model.pec, args.lr)]
-    if model.encoder and not args.freeze:
-        rates.append((model.encoder, args.encoder_lr))
-    optimiser = optimisers.Optimiser(args.optimiser, rates, decay=0)
-    semantic_stream = devices.compiled(model.semantic_stream, args.compile)
-    calibration_stream = devices.compiled(model.calibration_stream, args.compile)
-
-    def step(x: Tensor, cluster: Tensor, rate: Tensor) -> dict[str, Tensor]:
-        model.train()
-        loss_clu = semantic_stream(x, cluster)
-        model.eval()  # the students see the features as Phase 1 will
-        loss_pec = calibration_stream(x, cluster)
-        optimiser(loss_clu + loss_pec, rate)  # the two losses train different weights, so one update does both
-        return {"loss_clu": loss_clu.detach(), "loss_pec": loss_pec.detach()}
-
-    return devices.replayed(step, device), optimiser
-
-
-def warm_start(model: PECCDC, features: Tensor) -> None:
-    """Fit the heads and the students to one label-free partition. From untrained students, Algorithm 1 goes nowhere."""
-    features = neighbours.sample(features).to(model.alpha.device)
-    few = len(features) < 200  # then whitening mostly lifts noise, and the neighbour graph is too coarse
-    model.whiten.fit(features, model.encoder.emphasis if model.encoder else 1, power=0 if few else 0.4)
-    z = model.whiten(features)
-    model.pec.standardise(z)
-    if few or model.args.start == "kmeans":
-        cluster = neighbours.kmeans(z, model.args.n_clusters, restarts=50 if few else 5)
-    else:
-        cluster = first_partition(model.neighbours_of(z), model.args.n_clusters)
-    model.start_sizes.copy_(cluster.bincount(minlength=model.args.n_clusters).clamp(min=1))
-    optimiser = torch.optim.Adam(nn.ModuleList([model.head, model.calibration, model.pec]).train().parameters(), 3e-3)
-    for rows in torch.randint(len(z), (100 + 2 * model.args.n_clusters, 256), device=z.device):
-        loss = pec_loss(model.pec.errors(z[rows], cluster[rows]), cluster[rows])
-        for head in (model.head, model.calibration):
-            loss += clustering_loss(head(torch.normal(z[rows], 1)), cluster[rows])
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    devices.agree(model.eval())
-
-
-def calibrate(model: PECCDC, optimiser: optimisers.Optimiser, z: Tensor, p: Tensor) -> Tensor:
-    """Train CDC's calibration head for one pass, in batches of about 1,000, and give its probabilities (N, C)."""
+def train_calibration(args: Settings, model: PECCDC, optimiser: Optimiser, z: Tensor) -> None:
+    """CDC's calibration head, for the variants that have one: one pass over the features (N, D)."""
+    assert model.calibration
+    p = devices.infer(model.assigner, z, z.device).softmax(1)
     model.calibration.train()
-    for rows in torch.randperm(len(z), device=z.device).tensor_split(math.ceil(len(z) / 1000)):
-        centres = math.ceil(model.args.mini_clusters * len(rows) / 1000)
-        mini_cluster = neighbours.kmeans(z[rows], centres, rounds=5, careful=False)
-        for _ in range(4):
-            optimiser(calibration_loss(model.calibration(z[rows]), p[rows], mini_cluster))
-    return model.each(model.calibration.eval(), z).softmax(1)
+    for rows in torch.randperm(len(z), device=z.device).tensor_split(math.ceil(len(z) / CALIBRATION_BATCH)):
+        n_centres = math.ceil(args.mini_clusters * len(rows) / CALIBRATION_BATCH)
+        mini_cluster = kmeans.kmeans(z[rows], n_centres, rounds=KMEANS_ROUNDS, careful=False)
+        for _ in range(CALIBRATION_STEPS):
+            calibration_loss(model.calibration(z[rows]), p[rows], mini_cluster).backward()
+            optimiser.step()
+    model.calibration.eval()
 
 
-def choose_pseudo_labels(model: PECCDC, calibrator: optimisers.Optimiser, z: Tensor, near: Tensor) -> None:
-    """Phase 1, lines 7 to 26."""
-    args, n_clusters = model.args, model.args.n_clusters
-    if model.selector == "students" or model.assigner == "students":
-        model.alpha.copy_(
-            args.alpha or alpha_from(model.each(model.pec.errors, neighbours.sample(z, 5000), n_clusters))
-        )
-    if model.selector == "students":
-        p = pec_logits(model.each(model.pec.errors, z, n_clusters), model.alpha).softmax(1)
-    elif model.selector == "calibration":
-        p = calibrate(model, calibrator, z, model.each(model.logits, z, n_clusters).softmax(1))
-    else:
-        p = neighbour_vote(model.each(model.head, z).softmax(1), near, model.start_sizes ** (1 - args.balance))
-    conf, cluster = p.max(1)
-    if model.selector == "neighbours":  # no cap, which would starve large clusters; the absolute error ranks
+def calibrated(args: Settings, model: PECCDC, z: Tensor, near: Tensor) -> Tensor:
+    """Lines 11 to 15: the calibrator's probabilities (N, C)."""
+    if model.calibrator:
+        return devices.infer(model.calibrator, z, z.device).softmax(1)
+    p = devices.infer(model.assigner, z, z.device).softmax(1)
+    return neighbour_vote(p, near, model.start_sizes ** (1 - args.balance))
+
+
+def choose_pseudo_labels(args: Settings, model: PECCDC, optimiser: Optimiser | None, z: Tensor, near: Tensor) -> None:
+    """Phase 1, lines 8 to 26, from every image's features (N, D). The `optimiser` is the calibration head's."""
+    if "pec" in model.roles:
+        errors = devices.infer(model.pec.errors, neighbours.sample(z, SCALE_SAMPLE), z.device)
+        model.pec.alpha.fill_(args.alpha or alpha_from(errors))
+    if optimiser:
+        train_calibration(args, model, optimiser, z)
+    conf, cluster = calibrated(args, model, z, near).max(1)  # line 16
+    if model.calibrator:
+        kept = select(cluster, conf, conf, args.n_clusters, capacity=len(z) // args.n_clusters)
+    else:  # ours has no cap, which would starve large clusters, and ranks by the absolute error
         rows = torch.arange(len(z), device=z.device)
-        error = model.each(lambda rows: model.pec.errors(z[rows], cluster[rows]), rows, width=16)
-        kept = select(cluster, conf, -error, n_clusters, capacity=len(z))
-    else:
-        kept = select(cluster, conf, conf, n_clusters, capacity=len(z) // n_clusters)
-    model.pseudo_label.fill_(-1)[kept] = corrupt(cluster[kept], args.label_noise, n_clusters)
-    devices.agree(model)
+        error = devices.infer(lambda rows: model.pec.own_errors(z[rows], cluster[rows]), rows, z.device)
+        kept = select(cluster, conf, -error, args.n_clusters, capacity=len(z))
+    model.pseudo_label.fill_(-1)
+    model.pseudo_label[kept] = corrupt(cluster[kept], args.label_noise, args.n_clusters)
+    ranks.agree(model)
+
+
+def update(
+    model: PECCDC, optimiser: Optimiser, views: Views, x: Tensor, cluster: Tensor, lr_share: Tensor
+) -> dict[str, Tensor]:
+    """Phase 2 for one batch, and what to log of it. It takes and gives only tensors, so a GPU can replay it."""
+    # Lines 30 to 32: the encoder and the clustering head learn the pseudo-labels, from strong views.
+    model.train()
+    logits = model.assigner(model.encoder(views.strong(x)))
+    losses = {"loss_clu": clustering_loss(logits, cluster)}
+
+    # Lines 35 to 37: each image's own student learns to copy the teacher, on weak views, as Phase 1 will see them.
+    model.eval()
+    with torch.no_grad():
+        z = model.encoder(views.weak(x))
+    losses["loss_pec"] = pec_loss(model.pec.own_errors(z, cluster), cluster)
+
+    # Lines 33 and 38. The losses train different weights, so one update does both. Each is a column of metrics.csv.
+    loss = losses["loss_clu"] + losses["loss_pec"]
+    optimiser.scaled(loss).backward()
+    optimiser.step(lr_share)
+    return losses
+
+
+def make_optimisers(args: Settings, model: PECCDC) -> tuple[Optimiser, Optimiser | None]:
+    """Phase 2's, and the calibration head's if there is one."""
+    rates = [(part, args.lr) for part in (model.head, model.pec) if part]
+    optimiser = Optimiser(args.optimiser, [*rates, (model.encoder, args.encoder_lr)], dtype=model.encoder.dtype)
+    return optimiser, Optimiser("adamw", [(model.calibration, args.lr)]) if model.calibration else None
 
 
 # ---------------------------------------------------------------- evaluation, and the loop
 
 
-def evaluate(model: PECCDC, z: Tensor, near: Tensor, truth: Tensor, epoch: int) -> dict[str, float | None]:
+def evaluate(args: Settings, model: PECCDC, z: Tensor, near: Tensor, truth: Tensor) -> monitors.Row:
     """How it is going, with labels or without. Labels are read here alone."""
-    n_clusters = model.args.n_clusters
-    confidence, cluster = model.each(model.logits, z, n_clusters).softmax(1).max(1)
-    sizes, selected = cluster.bincount(minlength=n_clusters), (model.pseudo_label >= 0).float().mean().item()
-    cause = "the encoder hardly tells the images apart"
-    if epoch and model.start_sizes.max() <= 0.95 * model.start_sizes.sum():  # the start was sound
-        cause = "the rates may be too high (--lr, --encoder-lr)"
-    if sizes.max() > 0.95 * len(z):
-        say(f"warning: collapse: one cluster holds {sizes.max() / len(z):.0%} of the images; {cause}")
-    elif empty := (sizes == 0).nonzero()[:, 0].tolist():
-        say(f"warning: clusters {empty} are empty; there may be fewer groups than --n-clusters, or {cause}")
-    if not selected:
-        say("warning: no image is confident enough to be selected; try fewer --n-clusters, or a larger --alpha")
-    row = {
-        "selected": selected,
-        "smallest_cluster": int(sizes.min()),
-        "largest_cluster": int(sizes.max()),
-        "neighbour_agreement": agreement(cluster, near)[0],
-        "changed": (cluster != model.assigned).float().mean().item() if epoch else None,
-    }
+    head_confidence, cluster = devices.infer(model.assigner, z, z.device).softmax(1).max(1)
+    row = monitors.cluster_health(cluster, model.assigned, near, model.pseudo_label >= 0, model.start_sizes)
     model.assigned.copy_(cluster)
-    return row | eval_cluster.scores(truth.numpy(), cluster.cpu().numpy(), confidence.cpu().numpy())
+    if (truth >= 0).any():
+        confidence = calibrated(args, model, z, near).gather(1, cluster[:, None])[:, 0]
+        answers = truth.cpu().numpy(), cluster.cpu().numpy()
+        row |= eval_cluster.scores(*answers, confidence.cpu().numpy())
+        row["ece_head"] = eval_cluster.calibration_error(*answers, head_confidence.cpu().numpy())
+    return row
 
 
-def write_assignments(model: PECCDC, features: Tensor, data: image_data.Data, folder: Path) -> None:
-    answers = model.answers(features)
-    reports.write_answers(folder / "assignments.csv", data, answers)
-    names = [str(c) for c in range(model.args.n_clusters)]
-    reports.write_sheets(folder, data, answers["cluster"], names, answers["confidence"])
-    reports.write_extremes(folder, "most-novel", data, answers["novelty"])
-
-
-def load_model(folder: str | Path, device: str | torch.device = "cpu") -> PECCDC:
-    """The model of a run, ready for `answers(features(images))`."""
-    saved = run_folder.read_checkpoint(folder, "pec_cdc")
-    encoder = pretrained.from_checkpoint(saved) if saved["encoder"] else None
-    model = PECCDC(make_parser().resolve(saved["config"]), encoder, len(saved["model"]["assigned"]), saved["shape"])
-    run_folder.restore(model, saved["model"])
-    return devices.to_device(model, torch.device(device)).eval().requires_grad_(False)
+def load_model(folder: str | Path, device: str | torch.device = "cpu") -> Clusterer:
+    """A run's model: uint8 images in, answers out."""
+    run = tasks.stored(folder, "pec_cdc", make_parser(), make_backbone, device)
+    model = run.restored(PECCDC(run.args, run.encoder, run.args.n_images))
+    return run.clusterer(model.assigner, model.calibrator, model.pec).requires_grad_(False)
 
 
 @command
@@ -448,77 +401,48 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     device = devices.start(args.device)
     if args.predict:
-        model = load_model(args.predict, device)
-        data = image_data.load(args.typed.get("dataset", model.args.dataset), args.data_dir, shape=model.shape)
-        write_assignments(model, model.features(data.all.x), data, run_folder.make_out(args.out, "assignments"))
-        return
+        return reports.predict(load_model(args.predict, device), args)
 
-    data = image_data.load(args.dataset, args.data_dir, args.labels, args.image_size)
-    n, shape = len(data.all.y), data.all.x.shape[1:]
-    args.n_clusters = args.n_clusters or len(data.classes)
-    if not 2 <= args.n_clusters <= 2000:
-        raise BadInput("say how many groups to look for, from 2 to 2,000, with --n-clusters N")
-    if args.n_clusters > n:
-        raise BadInput(f"--n-clusters {args.n_clusters} is more than the {n} images")
-    if args.preset == "frozen" and "epochs" not in args.typed:  # a head needs so many updates, not so many passes
-        args.epochs = min(args.epochs, math.ceil(1_200_000 / n))
-    devices.check_batches(args.batch)
-    devices.seed(device, args.seed)
-    encoder = None if args.freeze and len(shape) == 1 else pretrained.encoder_for(args, shape)
-    model = devices.to_device(PECCDC(args, encoder, n, shape), device).eval()
-    least = 20 if args.freeze else 1  # steps an epoch: one pass over a small folder would teach the heads little
-    per_epoch = max(least, math.ceil(n / args.batch))
-    step, optimiser = make_step(model, device)
-    calibrator = optimisers.Optimiser("adamw", [(model.calibration, args.lr)], decay=0)
-    run = run_folder.Run("pec_cdc", args, data, encoder, model, [optimiser, calibrator])
-    run.announce(f"{args.variant}: {n:,} images into {args.n_clusters} clusters")
+    task = tasks.clustering(args, make_backbone, image_views(args), device, complete=fitted_to)
+    args, x = task.args, task.x
+    model = task.restored(PECCDC(args, task.encoder, len(x))).eval()
+    optimiser, calibration_optimiser = make_optimisers(args, model)
+    clusterer = task.clusterer(model.assigner, model.calibrator, model.pec)
+    run = run_folder.Run("pec_cdc", task, model, [*filter(None, (optimiser, calibration_optimiser))], clusterer)
+    run.announce(f"{args.variant}: {len(x):,} images into {args.n_clusters} clusters")
 
-    x = data.all.x if args.freeze else devices.place(data.all.x, device)
-    if run.step == 0 and encoder and args.weights == "none" and not args.freeze:
-        say("The encoder is untrained. Clusters come out far better after moco.py, or with --weights hub.")
-        torch.optim.swa_utils.update_bn([model.strong(neighbours.sample(x, args.batch).to(device))], encoder)
-        devices.agree(model)
-    features = model.features(x)
-    if run.step == 0:
-        warm_start(model, features)
-    z = model.each(model.whiten, features)
-    near = model.neighbours_of(z)
-    if args.freeze:
-        model.view_features(z, near)
-        x = torch.arange(n, device=device)
-
-    def select_and_log(epoch: int) -> None:
-        """Phase 1, and a row of metrics. Line 7 scores weak views; our neighbours vote on the plain images."""
-        plain = args.freeze or model.selector == "neighbours"
-        scored = z if plain else model.each(model.whiten, model.features(x, model.weak))
-        choose_pseudo_labels(model, calibrator, scored, near)
-        errors = model.each(model.absolute_error, neighbours.sample(features, 5000), args.n_clusters)
-        model.typical_error.copy_(errors.median().clamp(min=1e-12))
-        row = {"epoch": epoch, **run.means(), **evaluate(model, z, near, data.all.y, epoch)}
+    def begin_epoch(epoch: int, z: Tensor) -> None:
+        """Phase 1, and a row of metrics. Line 7 scores weak views; our neighbours vote on the plain images, z."""
+        near = task.neighbours(z)
+        scored = task.embed(model.encoder, x, weak=True) if model.calibrator else z
+        choose_pseudo_labels(args, model, calibration_optimiser, scored, near)
+        row = {"epoch": epoch, **run.means(), **evaluate(args, model, z, near, task.y)}
         run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
 
     if run.step == 0:
-        select_and_log(0)
+        z = task.embed(model.encoder, x)
+        start(args, model, z, None if args.start == "cdc" else task.first_partition(z))
+        begin_epoch(0, z)
+
+    # Steps are counted as if every image were selected, so that a step's number says where the run stands.
+    per_epoch = max(args.min_steps, math.ceil(len(x) / args.batch))
+    train_step = devices.replayed(partial(update, model, optimiser, task.views), device, args.compile)
     batches = None
-    for s in run.steps(args.epochs * per_epoch, quicker="Try --preset frozen, or fewer --epochs."):
-        epoch, within = divmod(s, per_epoch)
+    for step in run.steps(args.epochs * per_epoch, quicker="Try --preset frozen, or fewer --epochs."):
+        epoch, within = divmod(step, per_epoch)
         if within == 0 or batches is None:
             pseudo_label = model.pseudo_label.to(x.device)
             kept = (pseudo_label >= 0).nonzero()[:, 0]
             batches = devices.batches(kept, args.batch, (args.seed, epoch), within)
-        if len(kept) and (within * args.batch < len(kept) or within < least):  # Phase 2: one pass over the selected
-            rows, rate = next(batches), min(1, 3 * (1 - epoch / args.epochs)) if args.anneal else 1
-            run.add(step(x[rows], pseudo_label[rows], rate))
+        if len(kept) and within < max(args.min_steps, len(kept) / args.batch):  # line 28: one pass over the selected
+            rows = next(batches)
+            lr_share = min(1, (1 - epoch / args.epochs) / ANNEAL_SHARE) if args.anneal else 1
+            run.add(train_step(x[rows], pseudo_label[rows], lr_share))
         if within == per_epoch - 1:
             run.check_finite()  # the neighbour search cannot take NaN
-            if not args.freeze:
-                features = model.features(x)
-                z = model.each(model.whiten, features)
-                near = model.neighbours_of(z)
-            select_and_log(epoch + 1)
+            begin_epoch(epoch + 1, task.embed(model.encoder, x))
 
-    write_assignments(model, features, data, run.path)
-    reports.write_features(run.path, data, features)
+    reports.finish(run)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,39 @@
-"""The backbones: Wide ResNets, a small CNN, and torchvision's ResNets and ViT. `pretrained.py` loads their weights."""
+"""The backbones: Wide ResNets, a small CNN, torchvision's ResNets and DINOv2's ViT, all without a classifier.
+
+Each takes normalised images (B, channels, H, W) and gives features (B, D).
+"""
 
 import re
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import randaugment
-from fewlabels import devices
-from fewlabels.messages import BadInput
-
 NAMES = "wrn-DEPTH-WIDTH, cnn-DEPTH-WIDTH, resnet18, resnet34, resnet50 or dinov2-small"
+RESNETS = ("resnet18", "resnet34", "resnet50")
 STEMS = ("3x3", "3x3-pad2", "7x7")
-STATISTICS = {  # the mean and standard deviation by which an encoder's input is normalised
-    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "cifar": ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
-}
-MIN_SIDE = 8
+LEAK = 0.1
+
+
+class Spec(NamedTuple):
+    """Which backbone to build."""
+
+    name: str
+    channels: int = 3  # of its input. The ResNets and the ViT always take 3
+    stem: str = "3x3"  # a ResNet's first layer
+    side: int = 0  # of the images that it will see, or 0 for any. Only the ViT needs to know
+
+
+def backbone(spec: Spec) -> nn.Module:
+    if match := re.fullmatch(r"(wrn|cnn)-(\d+)-([1-9]\d*)", spec.name):
+        build = wide_resnet if match[1] == "wrn" else small_cnn
+        return build(int(match[2]), int(match[3]), spec.channels)
+    if spec.name in RESNETS:
+        return resnet(spec.name, spec.stem)
+    if spec.name == "dinov2-small":
+        return Dinov2(spec.side)
+    raise ValueError(f"choose {NAMES}")
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
@@ -25,7 +41,7 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv
 
 
 def norm_act(channels: int) -> nn.Sequential:
-    return nn.Sequential(nn.BatchNorm2d(channels), nn.LeakyReLU(0.1, inplace=True))
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.LeakyReLU(LEAK, inplace=True))
 
 
 class WideBlock(nn.Module):
@@ -45,7 +61,7 @@ class WideBlock(nn.Module):
 def wide_resnet(depth: int, width: int, channels: int) -> nn.Sequential:
     """Zagoruyko and Komodakis's WRN-depth-width, without its classifier: 64·width features."""
     if depth < 10 or depth % 6 != 4:
-        raise BadInput(f"a Wide ResNet's depth is 10, 16, 22, 28, ..., not {depth}")
+        raise ValueError(f"a Wide ResNet's depth is 10, 16, 22, 28, ..., not {depth}")
     net, inputs = nn.Sequential(conv(channels, 16)), 16
     for stage in range(3):
         for block in range((depth - 4) // 6):
@@ -53,7 +69,7 @@ def wide_resnet(depth: int, width: int, channels: int) -> nn.Sequential:
             inputs = 16 * width << stage
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, a=0.1, mode="fan_out")
+            nn.init.kaiming_normal_(layer.weight, a=LEAK, mode="fan_out")
     return net.extend([norm_act(inputs), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
 
 
@@ -75,7 +91,7 @@ class Stage(nn.Module):
 def small_cnn(depth: int, width: int, channels: int) -> nn.Sequential:
     """Three stages that pool early: the most accuracy for the time, in short runs. 4·width features."""
     if depth < 6 or depth % 3:
-        raise BadInput(f"a cnn's depth is 6, 9, 12, ..., not {depth}")
+        raise ValueError(f"a cnn's depth is 6, 9, 12, ..., not {depth}")
     widths = [channels, width, 2 * width, 4 * width]
     stages = [Stage(widths[i], widths[i + 1], depth // 3) for i in range(3)]
     return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -93,78 +109,68 @@ def resnet(name: str, stem: str) -> nn.Module:
     return net
 
 
+class TransformerBlock(nn.Module):
+    """A pre-norm block, with the names that torchvision gives its weights."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(width, eps=1e-6)
+        self.self_attention = nn.MultiheadAttention(width, heads)
+        self.ln_2 = nn.LayerNorm(width, eps=1e-6)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Identity(), nn.Linear(4 * width, width))
+
+    def forward(self, tokens: Tensor, wanted: int | None = None) -> Tensor:
+        """(B, T, width) -> the first `wanted` tokens, or all."""
+        attention = self.self_attention
+        projected = F.linear(self.ln_1(tokens), attention.in_proj_weight, attention.in_proj_bias)
+        q, k, v = projected.unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q[:, :, :wanted], k, v).transpose(1, 2).flatten(2)
+        tokens = tokens[:, :wanted] + attention.out_proj(attended)
+        return tokens + self.mlp(self.ln_2(tokens))
+
+
+class Transformer(nn.Module):
+    """The class token after the last block, and the mean patch token after each of `taps`."""
+
+    def __init__(self, n_tokens: int, width: int, heads: int, depth: int, taps: tuple[int, ...]) -> None:
+        super().__init__()
+        self.taps = taps
+        self.pos_embedding = nn.Parameter(0.02 * torch.randn(1, n_tokens, width))
+        self.layers = nn.ModuleDict({f"encoder_layer_{i}": TransformerBlock(width, heads) for i in range(depth)})
+        self.ln = nn.LayerNorm(width, eps=1e-6)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.pos_embedding
+        *blocks, last = self.layers.values()
+        textures = []
+        for number, block in enumerate(blocks, 1):
+            tokens = block(tokens)
+            if number in self.taps:
+                textures.append(self.ln(tokens[:, 1:]).mean(1))
+        class_token = self.ln(last(tokens, wanted=1)[:, 0])
+        return torch.cat([class_token, *textures], 1)
+
+
 class Dinov2(nn.Module):
-    """DINOv2-small on torchvision's ViT. Its features are the class token and the mean patch token of blocks 3, 6 and
-    9. Those describe texture, which the class token has dropped, and much improve on images that show no object."""
+    """DINOv2-small. Its features are the class token and the mean patch token of three middle blocks. Those describe
+    texture, which the class token has dropped, and much improve on images that show no object."""
+
+    PATCH, WIDTH, HEADS, DEPTH, TAPS = 14, 384, 6, 12, (3, 6, 9)
+    TEXTURE_EMPHASIS = 0.3
+
+    emphasis: Tensor  # (D,) how much each feature should count in a distance
 
     def __init__(self, side: int) -> None:
-        import torchvision
-
         super().__init__()
-        if side % 14:
-            raise BadInput(f"DINOv2 takes images whose side is a multiple of 14, not {side}")
-        vit = torchvision.models.VisionTransformer(side, 14, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536)
-        self.conv_proj, self.class_token, self.encoder = vit.conv_proj, vit.class_token, vit.encoder
+        if side % self.PATCH:
+            raise ValueError(f"DINOv2 takes images whose side is a multiple of {self.PATCH}, not {side}")
+        n_tokens = 1 + (side // self.PATCH) ** 2
+        self.conv_proj = nn.Conv2d(3, self.WIDTH, self.PATCH, self.PATCH)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, self.WIDTH))
+        self.encoder = Transformer(n_tokens, self.WIDTH, self.HEADS, self.DEPTH, self.TAPS)
+        is_texture = torch.arange(self.WIDTH * (1 + len(self.TAPS))) >= self.WIDTH
+        self.register_buffer("emphasis", torch.where(is_texture, self.TEXTURE_EMPHASIS, 1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         patches = self.conv_proj(x).flatten(2).transpose(1, 2)
-        tokens = torch.cat([self.class_token.expand(len(x), -1, -1), patches], 1) + self.encoder.pos_embedding
-        textures = []
-        for number, block in enumerate(self.encoder.layers, 1):
-            tokens = block(tokens)
-            if number in (3, 6, 9):
-                textures.append(self.encoder.ln(tokens[:, 1:]).mean(1))
-        return torch.cat([self.encoder.ln(tokens[:, 0]), *textures], 1)
-
-
-class Encoder(nn.Module):
-    """Images in [0, 1], (N, C, H, W), to fp32 features (N, dim), computed in mixed precision on a GPU.
-
-    With a `side`, images are first resized to it. `Encoder(**encoder.spec)` builds the same network again.
-    """
-
-    mean: Tensor
-    std: Tensor
-    emphasis: Tensor  # (dim,) how much each feature should count in a distance
-
-    def __init__(self, name: str, channels: int = 3, stem: str = "3x3", side: int = 0, stats: str = "cifar") -> None:
-        super().__init__()
-        self.spec = {"name": name, "channels": channels, "stem": stem, "side": side, "stats": stats}
-        self.side = side
-        self.net: nn.Module
-        if match := re.fullmatch(r"(wrn|cnn)-(\d+)-([1-9]\d*)", name):
-            depth, width = int(match[2]), int(match[3])
-            self.net = (wide_resnet if match[1] == "wrn" else small_cnn)(depth, width, channels)
-            self.dim = width * (64 if match[1] == "wrn" else 4)
-        elif name in ("resnet18", "resnet34", "resnet50"):
-            self.net, self.dim, channels = resnet(name, stem), 2048 if name == "resnet50" else 512, 3
-        elif name == "dinov2-small":
-            self.net, self.dim, channels = Dinov2(side), 4 * 384, 3
-        else:
-            raise BadInput(f"unknown --encoder {name}: choose {NAMES}")
-        for buffer, values in zip(("mean", "std"), STATISTICS[stats], strict=True):
-            self.register_buffer(buffer, torch.tensor(values[:channels]).view(-1, 1, 1))
-        texture = (torch.arange(self.dim) >= 384) & (name == "dinov2-small")
-        self.register_buffer("emphasis", torch.where(texture, 0.3, 1), persistent=False)
-
-    def check(self, shape: Sequence[int]) -> None:
-        """Refuse images of a shape (C, H, W) that this encoder cannot take."""
-        if min(shape[1:]) < MIN_SIDE:
-            raise BadInput(f"the images are {shape[2]}×{shape[1]} pixels; the least is {MIN_SIDE}×{MIN_SIDE}")
-        if shape[0] > len(self.mean):
-            raise BadInput("this encoder was trained on grey images, and these are in colour")
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.side and x.shape[2:] != (self.side, self.side):
-            x = F.interpolate(x, (self.side, self.side), mode="bicubic", antialias=max(x.shape[2:]) > self.side)
-        x = (x - self.mean) / self.std  # this also repeats a grey image for a network that takes three channels
-        with devices.autocast(x.device):
-            return self.net(x.to(memory_format=torch.channels_last)).float()
-
-    def embed(self, images: Tensor, view: randaugment.View = randaugment.plain) -> Tensor:
-        """The features of uint8 images, however many, in eval mode and without gradients."""
-        training = self.training
-        self.eval()
-        features = devices.infer(lambda x: self(view(x)), images, self.mean.device)
-        self.train(training)
-        return features
+        return self.encoder(torch.cat([self.class_token.expand(x.shape[0], -1, -1), patches], 1))

@@ -1,12 +1,17 @@
 """What a command tells its user: one-line errors, notes and progress. It imports no torch, so errors come at once."""
 
 import functools
+import io
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 
 Main = Callable[[Sequence[str] | None], None]
+
+CLEAR_LINE = "\r\033[K"
+REDRAW_SECONDS, REPEAT_SECONDS = 0.5, 10  # of the progress line: on a terminal, and in a log
+LONG_SECONDS = 12 * 3600  # work with more than this left names a quicker way
 
 
 class BadInput(Exception):
@@ -18,6 +23,8 @@ def command(main: Main) -> Callable[..., None]:
 
     @functools.wraps(main)
     def guarded(argv: Sequence[str] | None = None) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no Greek letters
         try:
             main(argv)
         except (BadInput, OSError) as error:
@@ -40,10 +47,12 @@ def is_speaker() -> bool:
 
 
 def say(line: str) -> None:
-    """Print on rank 0 alone, over the progress line."""
-    if is_speaker():
-        print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
-        print(line, flush=True)
+    """Print over the progress line."""
+    if not is_speaker():
+        return
+    if sys.stderr.isatty():
+        print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+    print(line, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -56,18 +65,21 @@ def duration(seconds: float) -> str:
 class Progress:
     """One line with the count, the speed and the time left: redrawn on a terminal, repeated now and then in a log."""
 
-    def __init__(self, unit: str, done: int, total: int, quicker: str) -> None:
+    def __init__(self, unit: str, done: int, total: int, quicker: str = "") -> None:
         self.unit, self.first, self.total, self.quicker = unit, done, total, quicker
         self.began = self.shown = time.monotonic()
 
     def show(self, done: int) -> None:
         now, terminal = time.monotonic(), sys.stderr.isatty()
-        if now - self.shown < (0.5 if terminal else 10) or done <= self.first or not is_speaker():
+        pause = REDRAW_SECONDS if terminal else REPEAT_SECONDS
+        if now - self.shown < pause or done <= self.first or not is_speaker():
             return
-        self.shown, speed = now, (done - self.first) / (now - self.began)
+        self.shown = now
+        speed = (done - self.first) / (now - self.began)
         left = (self.total - done) / speed
-        if self.quicker and left > 43200 and now - self.began > 5:
+        if self.quicker and left > LONG_SECONDS and now - self.began > REPEAT_SECONDS:
             say(f"At this speed the run will take {duration(left)}. {self.quicker}")
             self.quicker = ""
-        line = f"{self.unit} {done:,}/{self.total:,}  {speed:.3g} a second  {duration(left)} left"
-        print(f"\r\033[K{line}" if terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+        rate = f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+        line = f"{self.unit} {done:,}/{self.total:,}  {rate} a second  {duration(left)} left"
+        print(CLEAR_LINE + line if terminal else f"{line}\n", end="", file=sys.stderr, flush=True)

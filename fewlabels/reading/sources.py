@@ -10,6 +10,7 @@ import warnings
 import zipfile
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ BENCHMARKS = ("digits", "cifar10", "cifar100", "cifar20", "svhn", "eurosat", "mi
 FOLDER_BENCHMARKS = {"eurosat": (64, 10), "mini-imagenet": (84, 100), "imagenet100": (224, 100)}  # side, classes
 MAX_SIDE = 1024
 MAX_NPZ_BYTES = 64 * 10**9
-ARRAYS = ("train_x", "train_y", "test_x", "test_y", "classes")
+ARRAYS = ("train_x", "train_y", "test_x", "test_y", "classes", "train_names", "test_names", "emphasis")
 TRAIN, HELD_OUT = {"train", "training"}, {"val", "valid", "validation", "test", "testing"}
 UNLABELLED = {"unlabeled", "unlabelled"}
 CIFAR20 = {
@@ -57,6 +58,19 @@ CIFAR20 = {
 Layout = dict[str, tuple[bool, str]]  # image's name -> is it held out, and its label ("" for none)
 
 
+class Shape(tuple[int, ...]):
+    """What a model takes: (C, H, W), or (D,) for a table. It also carries how that model's images were read."""
+
+    def reading(self) -> dict[str, Any]:
+        """What a run stores, beside the sides, to read more images in the same way."""
+        return {}
+
+    @classmethod
+    def restore(cls, sides: Sequence[int], reading: dict[str, Any] | None) -> "Shape":
+        """A stored run's. Format 1 has no `reading`."""
+        return cls(sides)
+
+
 @dataclass
 class Split:
     x: Tensor  # uint8 N×C×H×W over channels-last memory, or float32 N×D embeddings
@@ -72,6 +86,9 @@ class Data:
     classes: list[str]  # empty when nothing is labelled
     skipped: list[tuple[str, str]]  # name and reason of each image that could not be read
     fingerprint: str  # of pixels, names and labels
+    shape: Shape  # of one image as it was read, even if x now holds its features
+    pictures: Tensor | None  # uint8 N×C×h×w, to show to people. A table has none
+    emphasis: Tensor | None = None  # (D,) how much each of x's features should count in a distance
 
 
 @dataclass
@@ -175,7 +192,16 @@ def number_labels(source: Source) -> Data:
     parts = slice(None), slice(source.n_train), slice(source.n_train, None)
     every, train, test = (Split(x[part], y[part], source.names[part]) for part in parts)
     fingerprint = digest(source.checksum, train.x.shape, source.names, classes, source.labels)
-    return Data(every, train, test, classes, list(source.skipped.items()), fingerprint)
+    return Data(
+        every,
+        train,
+        test,
+        classes,
+        list(source.skipped.items()),
+        fingerprint,
+        Shape(x.shape[1:]),
+        x if x.ndim == 4 else None,
+    )
 
 
 def reasons(skipped: dict[str, str]) -> str:
