@@ -40,7 +40,7 @@ def write_sheet(folder: Path, name: str, data: Data, *blocks: list[int]) -> None
     height, width = data.pictures.shape[2:]
     scale = min(MOST_ZOOM, TILE / max(height, width))
     size = (math.ceil(height * scale), math.ceil(width * scale))
-    grids = []
+    grids: list[Tensor] = []
     for rows in filter(None, blocks):
         tiles = F.interpolate(data.pictures[rows], size, mode="bilinear", antialias=True)
         tiles = F.pad(tiles, (MARGIN, 0, MARGIN, 0, 0, 0, 0, -len(tiles) % COLUMNS), value=WHITE)
