@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,10 @@ class Shape(tuple[int, ...]):
         """A stored run's. Format 1 has no `reading`."""
         return cls(sides)
 
+    def preparation(self) -> str:
+        """How to make the model's input from a picture, for somebody who does not have this package."""
+        return "Resize the picture with bicubic interpolation, and pass it as uint8, channels first."
+
 
 @dataclass
 class Split:
@@ -89,6 +93,8 @@ class Data:
     shape: Shape  # of one image as it was read, even if x now holds its features
     pictures: Tensor | None  # uint8 N×C×h×w, to show to people. A table has none
     emphasis: Tensor | None = None  # (D,) how much each of x's features should count in a distance
+    paths: list[Path] | None = None  # each image's file. Arrays have none
+    labels_are_answers: bool = False  # the labels are a model's answers, so matching them is no accuracy
 
 
 @dataclass
@@ -102,6 +108,7 @@ class Source:
     classes: list[str]  # empty unless the source fixes their order
     skipped: dict[str, str]
     checksum: int
+    emphasis: np.ndarray | None = None
 
 
 def is_benchmark(dataset: str) -> bool:
@@ -173,7 +180,9 @@ def load(
             print(f"warning: going on without labels: {error}", file=sys.stderr)
             given = {}
         source.labels, source.classes = [given.get(i, "") for i in range(len(source.names))], []
-    return number_labels(source)
+    paths = [path / name for name in source.names] if path.is_dir() and not is_benchmark(dataset) else None
+    are_answers = Path(labels or "").name in ("predictions.csv", "assignments.csv", "cluster-names.csv")
+    return replace(number_labels(source), paths=paths, labels_are_answers=are_answers)
 
 
 def number_labels(source: Source) -> Data:
@@ -201,6 +210,7 @@ def number_labels(source: Source) -> Data:
         fingerprint,
         Shape(x.shape[1:]),
         x if x.ndim == 4 else None,
+        None if source.emphasis is None else torch.from_numpy(source.emphasis).float(),
     )
 
 
@@ -332,7 +342,8 @@ def read_npz(path: Path, max_side: int, shape: tuple[int, ...] | None) -> Source
         raise BadInput(f"{path}: classes has a blank or repeated name")
     names, labels = [], []
     for split, x in (("train", train), ("test", test)):
-        names += [f"{split}/{i}" for i in range(len(x))]
+        stored = arrays.get(f"{split}_names")
+        names += [f"{split}/{i}" for i in range(len(x))] if stored is None else stored.tolist()
         labels += checked_labels(arrays.get(f"{split}_y", np.full(len(x), -1)), len(x), classes, f"{path}: {split}_y")
 
     own = (train.shape[3], *train.shape[1:3]) if train.ndim == 4 else train.shape[1:]
@@ -344,7 +355,7 @@ def read_npz(path: Path, max_side: int, shape: tuple[int, ...] | None) -> Source
     x = np.concatenate([train, test]) if len(test) else train
     if shape and shape != own:
         x = resized(x, shape)
-    return Source(x, len(train), names, labels, classes, {}, zlib.crc32(x.data))
+    return Source(x, len(train), names, labels, classes, {}, zlib.crc32(x.data), arrays.get("emphasis"))
 
 
 def resized(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
