@@ -188,7 +188,7 @@ def make_optimiser(args: Settings, model: MoCo, dtype: torch.dtype) -> Optimiser
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     device = devices.start(args.device)
-    task = tasks.pretraining(args, make_backbone, image_views(args), device, complete=fitted_to)
+    task = tasks.to_pretrain(args, make_backbone, image_views(args), device, complete=fitted_to)
     args, x, n = task.args, task.x, len(task.data.train.y)
     model = task.restored(MoCo(args, task.encoder))
     optimiser = make_optimiser(args, model, task.encoder.dtype)

@@ -403,7 +403,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.predict:
         return reports.predict(load_model(args.predict, device), args)
 
-    task = tasks.clustering(args, make_backbone, image_views(args), device, complete=fitted_to)
+    task = tasks.to_cluster(args, make_backbone, image_views(args), device, complete=fitted_to)
     args, x = task.args, task.x
     model = task.restored(PECCDC(args, task.encoder, len(x))).eval()
     optimiser, calibration_optimiser = make_optimisers(args, model)

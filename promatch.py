@@ -324,7 +324,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.predict:
         return reports.predict(load_model(args.predict, device), args)
 
-    task = tasks.classification(args, make_backbone, image_views(args), device)
+    task = tasks.to_classify(args, make_backbone, image_views(args), device)
     args, x, y = task.args, task.x, task.y
     model = task.restored(ProMatch(args, task.encoder, len(task.classes)))
     optimiser = make_optimiser(args, model.net)

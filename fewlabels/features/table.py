@@ -3,29 +3,18 @@
 A view takes row numbers. Another view of an image is one of its nearest neighbours, which costs nothing to embed.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import randaugment
 from fewlabels.features import neighbours, partition
 from fewlabels.features.projection import Projection
+from fewlabels.features.trunk import Views
 
 WEAK_NEIGHBOURS, STRONG_DROPOUT = 5, 0.2  # for classifying
 STRONG_NOISE, WHITENING = 1.5, 0.4  # for clustering
-
-
-class Views(NamedTuple):
-    """Each takes a batch of a task's x, and gives what its encoder takes."""
-
-    weak: Callable[[Tensor], Tensor]
-    strong: Callable[[Tensor], Tensor]
-    labelled: Callable[[Tensor], Tensor] = randaugment.plain  # the weak view of an image whose label is known
-    plain: Callable[[Tensor], Tensor] = randaugment.plain
 
 
 def fit_to_classify(space: Projection, features: Tensor, emphasis: Tensor | None, labelled: Tensor, y: Tensor) -> None:

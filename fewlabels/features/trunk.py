@@ -1,4 +1,7 @@
-"""All that lies before a method's heads."""
+"""All that lies before a method's heads: the views of an image, and the trunk that encodes them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +9,15 @@ from torch import Tensor, nn
 import randaugment
 from fewlabels import devices, ranks
 from fewlabels.features.encoder import Encoder
+
+
+class Views(NamedTuple):
+    """Each takes a batch of a task's x, and gives what its encoder takes."""
+
+    weak: Callable[[Tensor], Tensor]
+    strong: Callable[[Tensor], Tensor]
+    labelled: Callable[[Tensor], Tensor] = randaugment.plain  # the weak view of an image whose label is known
+    plain: Callable[[Tensor], Tensor] = randaugment.plain
 
 
 class Trunk(nn.Module):
