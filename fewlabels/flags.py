@@ -50,6 +50,9 @@ class Settings(argparse.Namespace):
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"the settings are resolved: `{name}` cannot change")
 
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name, None)
+
     def completed(self, **values: Any) -> "Settings":
         """A copy, with the settings that could not be known before the data was read."""
         return Settings(**vars(self) | values)

@@ -6,6 +6,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import numpy as np
 import pytest
 
+from fewlabels.features import centre_start
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_start():
+    """CDC's start takes 2,000 steps, whatever the data."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(centre_start, "STEPS", 5)
+        yield
+
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):

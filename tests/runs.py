@@ -1,13 +1,16 @@
 """Tiny runs of the three scripts, and readers for what they write."""
 
 import csv
+import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 import moco
 import pec_cdc
 import promatch
+from fewlabels import devices, run_folder
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"promatch": promatch, "moco": moco, "pec_cdc": pec_cdc}
@@ -25,6 +28,45 @@ def flags(script, dataset, out, *more):
 def train(script, dataset, out, *more):
     SCRIPTS[script].main(flags(script, dataset, out, *more))
     return out
+
+
+def before_step(patch, step, action):
+    """Call action(run) as this step begins."""
+    steps = run_folder.Run.steps
+
+    def watched(run, *args, **kwargs):
+        for s in steps(run, *args, **kwargs):
+            if s == step:
+                action(run)
+            yield s
+
+    patch.setattr(run_folder.Run, "steps", watched)
+
+
+def stop_after(step, script, argv):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        before_step(patch, step - 1, lambda _: signal.raise_signal(signal.SIGTERM))
+        SCRIPTS[script].main(argv)
+
+
+class FirstStep(Exception):
+    """Ends a run where its first update would begin."""
+
+
+def first_step(script, dataset, out, *more):
+    """The script's `update` as its loop would first call it: a partial, and the tensors that remain to be passed."""
+    replayed = devices.replayed
+
+    def stop(step, device, compiled):
+        def catch(*inputs):
+            raise FirstStep(step, inputs)
+
+        return replayed(catch, device)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FirstStep) as caught:
+        patch.setattr(devices, "replayed", stop)
+        train(script, dataset, out, *more)
+    return caught.value.args
 
 
 def rows(path):

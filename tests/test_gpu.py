@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -6,16 +7,16 @@ from runs import SCRIPTS, last, rows, train
 
 import pec_cdc
 import promatch
-from fewlabels import devices, run_folder
+from fewlabels import checkpoints, devices, run_folder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = ("--device", "cuda")
 
 
-@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
 @pytest.mark.parametrize("more", ["", "--optimiser sgd --lr 0.05 --weight-decay 0.0005 --augment fixed"])
-def test_promatch_learns_the_digits_in_both_precisions(tmp_path, monkeypatch, half, more):
-    monkeypatch.setattr(devices, "half_precision", lambda device: half)
+def test_promatch_learns_the_digits_in_both_precisions(tmp_path, half, more):
+    more += f" --precision {half}"
     promatch.main(["--steps", "400", "--n-labels", "200", "--out", str(tmp_path), *CUDA, *more.split()])
     assert last(tmp_path, "test_acc") > 0.85
 
@@ -23,7 +24,7 @@ def test_promatch_learns_the_digits_in_both_precisions(tmp_path, monkeypatch, ha
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_graph_replay_gives_the_losses_of_plain_steps(script, bars, tmp_path, monkeypatch):
     graphed = train(script, bars, tmp_path / "graphed", *CUDA)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: None)
+    monkeypatch.setattr(devices, "WARM_UP_STEPS", math.inf)
     plain = train(script, bars, tmp_path / "plain", *CUDA)
     column = "loss_pec" if script == "pec_cdc" else "loss"
     assert last(graphed, column) == pytest.approx(last(plain, column), rel=0.1)
@@ -42,7 +43,7 @@ def test_a_run_moves_between_devices(script, first, then, bars, tmp_path, monkey
         patch.setattr(run_folder.Run, "steps", stop_early)
         train(script, bars, tmp_path, "--device", first, "--save-seconds", 0)
     SCRIPTS[script].main(["--resume", str(tmp_path), "--device", then])
-    assert run_folder.read_checkpoint(tmp_path, script)["step"] == 12
+    assert checkpoints.read_checkpoint(tmp_path, script)["step"] == 12
     assert (tmp_path / "features.npz").exists()
 
 

@@ -1,12 +1,13 @@
-"""The wheel, and a method script copied with its helpers, work away from the checkout."""
+"""The installed package, and a script copied beside a user's own files, work away from the checkout."""
 
-import ast
+import importlib
 import json
 import os
 import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -15,49 +16,35 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MODULES = {path.stem for path in ROOT.glob("*.py")}
-METHODS = {"promatch": "promatch", "moco": "moco-pretrain", "pec_cdc": "pec-cdc"}  # and their commands
-HELPERS = MODULES - set(METHODS)
+COMMANDS = {"promatch": "promatch", "moco": "moco-pretrain", "pec_cdc": "pec-cdc"}
 BRIEF = {
     "promatch": "--encoder cnn-6-4 --steps 2 --device cpu",
     "moco": "--encoder cnn-6-4 --epochs 1 --device cpu",
     "pec_cdc": "--encoder cnn-6-4 --epochs 1 --device cpu --start kmeans",
 }
+USERS_OWN = ("embeddings.py", "reports.py", "devices.py", "flags.py", "csv_files.py", "samples/__init__.py")
 needs_fork = pytest.mark.skipif(os.name != "posix", reason="needs fork")
 
 
-def imports(module):
-    """The top-level packages that a module imports, anywhere in its text."""
-    nodes = list(ast.walk(ast.parse((ROOT / f"{module}.py").read_bytes())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
-
-
-@pytest.mark.parametrize("module", sorted(MODULES))
-def test_it_imports_only_helpers_and_the_stated_packages(module):
-    assert imports(module) <= sys.stdlib_module_names | {"torch", "torchvision", "PIL", "numpy"} | HELPERS
-
-
 def serve(jobs):
-    """Import torch once, then run each script in a fork, which may take the project's modules from `home` alone."""
-    import torch._dynamo  # noqa: F401
-    import torchvision  # noqa: F401
-
-    for number, (home, script, flags) in enumerate(jobs):
+    """Import torch once, then run each script in a fork, which may take the project's modules from `site` alone."""
+    importlib.import_module("torch")
+    for number, (site, script, flags) in enumerate(jobs):
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
             continue
         for stream, name in ((1, "out"), (2, "err")):
             os.dup2(os.open(f"{number}.{name}", os.O_WRONLY | os.O_CREAT), stream)
-        sys.path[0], sys.argv = home, [script, *flags.split()]
+        sys.path[:1], sys.argv = [str(Path(script).parent), site], [script, *flags.split()]
         status = 0
         try:
             runpy.run_path(script, run_name="__main__")
         except SystemExit as stop:
             if status := int(bool(stop.code)):
                 print(stop.code, file=sys.stderr)
-        for name in MODULES & set(sys.modules):  # an editable install would supply what `home` lacks
-            assert Path(sys.modules[name].__file__).parent == Path(home), name
+        for name, module in sys.modules.items():  # an editable install would supply what `site` lacks
+            if name.partition(".")[0] in {*MODULES, "fewlabels"}:
+                assert Path(module.__file__).is_relative_to(site), name
         sys.stdout.flush()
         os._exit(status)  # tearing torch down takes longer than the run
 
@@ -79,30 +66,67 @@ def pip(verb, *words):
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def source(tmp_path_factory):
+    """A copy of the checkout: a build leaves files behind, and would pack stale ones."""
     if int(metadata.version("setuptools").partition(".")[0]) < 77:
         pytest.skip("building offline needs setuptools 77 or later")
-    source = tmp_path_factory.mktemp("source")  # a build leaves files behind, and would pack stale ones
-    for path in filter(Path.is_file, ROOT.iterdir()):
+    source = tmp_path_factory.mktemp("source")
+    for path in filter(Path.is_file, ROOT.glob("[!.]*")):
         shutil.copy(path, source)
-    shutil.copytree(ROOT / "samples", source / "samples")
-    pip("wheel", "--no-build-isolation", "--wheel-dir", source / "dist", source)
-    return next((source / "dist").glob("*.whl"))
+    shutil.copytree(ROOT / "fewlabels", source / "fewlabels", ignore=shutil.ignore_patterns("__pycache__"))
+    return source
 
 
-def test_the_wheel_holds_every_module_and_the_digits(wheel):
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    dist = tmp_path_factory.mktemp("dist")
+    pip("wheel", "--no-build-isolation", "--wheel-dir", dist, shutil.copytree(source, dist / "source"))
+    return next(dist.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def site(wheel, tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    pip("install", "--no-compile", "--target", site, wheel)
+    return site
+
+
+@pytest.fixture(scope="module")
+def git_site(source, tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    folder = tmp_path_factory.mktemp("git")
+    repository = shutil.copytree(source, folder / "repository")
+    shutil.copy(ROOT / ".gitignore", repository)
+    git = "git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false"
+    for words in ("init -q", "add .", "commit -q -m test"):
+        subprocess.run([*git.split(), *words.split()], cwd=repository, check=True)
+    pip("install", "--no-build-isolation", "--no-compile", "--target", folder / "site", f"git+{repository.as_uri()}")
+    return folder / "site"
+
+
+def test_the_wheel_holds_every_module_and_every_file_of_the_package(wheel, source):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert names == {f"{module}.py" for module in MODULES} | {"samples/digits.npz", "samples/README.md"}
+    package = {path.relative_to(source).as_posix() for path in source.glob("fewlabels/**/*") if path.is_file()}
+    assert names == {f"{module}.py" for module in MODULES} | package
+    assert "fewlabels/reading/samples/digits.npz" in names
+
+
+def test_every_command_leads_to_a_main():
+    commands = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["scripts"]
+    modules = {target.removesuffix(":main") for target in commands.values()}
+    assert modules == MODULES - {"image_data", "wrn", "randaugment"} | {"fewlabels.__main__"}
+    assert all(callable(importlib.import_module(module).main) for module in modules)
 
 
 @needs_fork
-def test_the_installed_commands_work_and_find_the_digits(wheel, bars, tmp_path):
-    site = tmp_path / "site"
-    pip("install", "--target", site, wheel)
+@pytest.mark.parametrize("installed", ["site", "git_site"], ids=["from a wheel", "from a git URL"])
+def test_the_installed_commands_work_and_find_the_digits(installed, request, bars, tmp_path):
+    site = request.getfixturevalue(installed)
     shutil.copy(bars, tmp_path)
     more = {"promatch": "", "moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco"}
-    jobs = {s: (site, site / "bin" / name, f"{BRIEF[s]} --out {s} {more[s]}") for s, name in METHODS.items()}
+    jobs = {s: (site, site / "bin" / name, f"{BRIEF[s]} --out {s} {more[s]}") for s, name in COMMANDS.items()}
     jobs["eval"] = (site, site / "bin" / "eval-cluster", "pec_cdc/assignments.csv --labels bars.npz")
     results = run_all(tmp_path, jobs)
     for status, _, errors in results.values():
@@ -112,36 +136,19 @@ def test_the_installed_commands_work_and_find_the_digits(wheel, bars, tmp_path):
     assert 0.33 < float(scores["acc"]) <= 1
 
 
-@pytest.fixture(scope="module")
-def copies(bars, tmp_path_factory):
-    folder, jobs = tmp_path_factory.mktemp("copies"), {}
-    shutil.copy(bars, folder)
-    for script in METHODS:
-        home = folder / script
-        home.mkdir()
-        for module in (script, *HELPERS):
-            shutil.copy(ROOT / f"{module}.py", home)
-        for dataset in ("bars.npz", "digits"):
-            flags = f"{BRIEF[script]} --weights none --dataset {dataset} --out {script}/run-{Path(dataset).stem}"
-            jobs[script, dataset] = (home, home / f"{script}.py", flags)
-    return folder, run_all(folder, jobs)
-
-
 @needs_fork
-@pytest.mark.parametrize("script", METHODS)
-def test_a_script_copied_with_the_helpers_runs(script, copies):
-    folder, results = copies
-    status, _, errors = results[script, "bars.npz"]
-    assert status == 0, errors
-    assert (folder / script / "run-bars" / "features.npz").exists()
-
-
-@needs_fork
-@pytest.mark.parametrize("script", METHODS)
-def test_a_copy_without_the_digits_says_what_to_do(script, copies):
-    status, _, errors = copies[1][script, "digits"]
-    (line,) = errors.splitlines()
-    assert status == 1 and line.startswith("error: ") and "samples" in line and "--dataset" in line
+def test_a_copied_script_runs_beside_a_users_own_files(site, bars, tmp_path):
+    (tmp_path / "samples").mkdir()
+    for name in USERS_OWN:
+        (tmp_path / name).write_text(f"raise RuntimeError('the script imported our {name}')")
+    (tmp_path / "samples/digits.npz").write_text("our own digits")
+    shutil.copy(bars, tmp_path)
+    more = {"promatch": "", "moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco --freeze"}
+    copies = {script: shutil.copy(ROOT / f"{script}.py", tmp_path / f"my_{script}.py") for script in COMMANDS}
+    results = run_all(tmp_path, {s: (site, copy, f"{BRIEF[s]} --out {s} {more[s]}") for s, copy in copies.items()})
+    for script, (status, _, errors) in results.items():
+        assert status == 0, errors
+        assert (tmp_path / script / "features.npz").exists()
 
 
 if __name__ == "__main__":

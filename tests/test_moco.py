@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from runs import assert_same_weights, flags, last, rows, train, weights
 
 import moco
+from fewlabels import checkpoints, monitors
 from fewlabels.features import pretrained
+from fewlabels.features.trunk import Trunk, Views
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +24,19 @@ def run(bars, tmp_path_factory):
 
 
 @pytest.fixture
-def model(bars, tmp_path):
-    args = moco.parse_args(flags("moco", bars, tmp_path, "--queue", 10))
-    return moco.MoCo(args, pretrained.encoder_for(args, (1, 12, 12)))
+def args(bars, tmp_path):
+    return moco.parse_args(flags("moco", bars, tmp_path, "--queue", 10))
+
+
+@pytest.fixture
+def model(args):
+    encoder = pretrained.encoder_for(args, (1, 12, 12))
+    return moco.MoCo(args, Trunk(encoder, None, encoder.dim))
+
+
+def step(args, model, views, momentum):
+    optimiser = moco.make_optimiser(args, model, torch.float32)
+    return moco.update(args, model, optimiser, views, images(6), torch.tensor(1.0), torch.tensor(momentum))
 
 
 def images(n):
@@ -63,19 +75,18 @@ def test_keys_are_encoded_in_shuffled_groups_and_come_back_in_order(groups):
     assert len(seen) == groups and any(group != sorted(group) for group in seen)
 
 
-def test_each_view_is_the_key_of_its_images_other_view(model):
-    views = torch.rand(12, 1, 12, 12)
-    model.eval().view = lambda x: views
-    loss, keys = model(images(6))
-    (q1, q2), (k1, k2) = (F.normalize(network(views)).split(6) for network in (model.query, model.key))
-    halves = [moco.info_nce(q, k, model.queue, model.args.temperature) for q, k in ((q1, k2), (q2, k1))]
+def test_each_view_is_the_key_of_its_images_other_view(args, model):
+    both = torch.rand(12, 1, 12, 12)
+    (q1, q2), (k1, k2) = (F.normalize(network.eval()(both)).split(6) for network in (model.query, model.key))
+    halves = [moco.info_nce(q, k, model.queue.clone(), args.temperature) for q, k in ((q1, k2), (q2, k1))]
+    loss = step(args, model, Views(None, strong=lambda x: both), 0.75)["loss"]
     torch.testing.assert_close(loss, sum(halves) / 2, atol=1e-6, rtol=0)
-    torch.testing.assert_close(keys, k2)
+    torch.testing.assert_close(model.queue[:6], k2)
 
 
-def test_a_step_trains_the_query_network_and_the_key_network_follows_by_eq_2(model):
+def test_a_step_trains_the_query_network_and_the_key_network_follows_by_eq_2(args, model):
     before, queue = [p.clone() for p in model.key.parameters()], model.queue.clone()
-    moco.make_step(model, torch.device("cpu"))[0](images(6), 1, 0.75)
+    step(args, model, moco.image_views(args), 0.75)
     for old, key, query in zip(before, model.key.parameters(), model.query.parameters(), strict=True):
         torch.testing.assert_close(key, 0.75 * old + 0.25 * query)
     assert not torch.equal(next(model.query.parameters()), before[0])
@@ -129,15 +140,15 @@ def test_labels_and_test_images_leave_the_weights(scrambled, run, bars, tmp_path
 def test_the_monitor_scores_images_that_do_not_vote():
     y = torch.arange(60) % 3
     features = torch.eye(3)[y]
-    assert moco.knn_accuracy(features, y, 60) == 1
+    assert monitors.knn_accuracy(features, y, 60) == 1
     y[50:55], y[55:57] = -1, 2 - y[55:57]  # five test images have no label, and one of the other five a wrong one
-    assert moco.knn_accuracy(features, y, 50) == pytest.approx(0.8)
-    assert moco.knn_accuracy(features, torch.full((60,), -1), 50) is None
+    assert monitors.knn_accuracy(features, y, 50) == pytest.approx(0.8)
+    assert monitors.knn_accuracy(features, torch.full((60,), -1), 50) is None
 
 
 def test_pec_cdc_starts_from_the_query_encoder(run, bars, tmp_path):
     more = "--moco-ckpt", run / "checkpoint.pt", "--freeze", "--epochs", 1
-    found = weights(train("pec_cdc", bars, tmp_path, *more))
-    found = {name.replace("encoder.", "query.0."): t for name, t in found.items() if name.startswith("encoder.")}
+    found = checkpoints.read_checkpoint(train("pec_cdc", bars, tmp_path, *more))["encoder"]["weights"]
+    found = {f"query.0.encoder.{name}": t for name, t in found.items()}
     expected = {name: t for name, t in weights(run).items() if name.startswith("query.0.")}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

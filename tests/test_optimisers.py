@@ -26,6 +26,11 @@ def loss(model, step):
     return (model(x) - x[:, :2, 2, 2]).square().mean()
 
 
+def update(optimiser, loss, lr_share=1):
+    optimiser.scaled(loss).backward()
+    optimiser.step(lr_share)
+
+
 def assert_same_weights(ours, theirs, tolerance=1e-5):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=tolerance, rtol=0)
 
@@ -43,7 +48,7 @@ def test_updates_equal_plain_torch(name, nesterov, clip):
     ]
     theirs = torch.optim.SGD(groups, momentum=0.9, nesterov=nesterov) if name == "sgd" else torch.optim.AdamW(groups)
     for step, scale in enumerate([1, 0.5, torch.tensor(0.25), 0, 1]):
-        ours(loss(model, step), scale)
+        update(ours, loss(model, step), scale)
         theirs.zero_grad()
         loss(twin, step).backward()
         if clip:
@@ -85,13 +90,13 @@ def test_muon_equals_a_plain_transcription():
     rest = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in twin.parameters() if p.ndim < 4]
     adamw = torch.optim.AdamW(rest, lr=0.01)
     for step in range(4):
-        ours(loss(model, step), 0.5)
+        update(ours, loss(model, step), 0.5)
         twin.zero_grad()
         loss(twin, step).backward()
         adamw.step()
         for p, momentum in momenta.items():
-            update = by_singular_values((p.grad + 0.9 * momentum.mul_(0.9).add_(p.grad)).flatten(1))
-            p.data -= 0.01 * (0.2 * math.sqrt(max(update.shape)) * update.reshape(p.shape) + 0.1 * p.data)
+            change = by_singular_values((p.grad + 0.9 * momentum.mul_(0.9).add_(p.grad)).flatten(1))
+            p.data -= 0.01 * (0.2 * math.sqrt(max(change.shape)) * change.reshape(p.shape) + 0.1 * p.data)
         assert_same_weights(model, twin, 1e-4)
 
 
@@ -101,7 +106,7 @@ def test_frozen_weights_stay_and_the_others_learn(name):
     frozen = model[0][0].requires_grad_(False).weight
     before, first, optimiser = frozen.clone(), loss(model, 0).item(), Optimiser(name, [(model, 0.02)], 0.01)
     for _ in range(40):
-        optimiser(loss(model, 0))
+        update(optimiser, loss(model, 0))
     assert torch.equal(frozen, before) and loss(model, 0) < first / 10
     assert all(p.grad is None for p in model.parameters())
 
@@ -112,14 +117,14 @@ def test_a_restored_optimiser_takes_identical_steps(name, done):
     models, file = [network(), network()], io.BytesIO()
     original, restored = (Optimiser(name, [(m[0], 0.01), (m[1], 0.03)], 0.1, clip=1) for m in models)
     for step in range(done):
-        original(loss(models[0], step), 0.5)
+        update(original, loss(models[0], step), 0.5)
     torch.save([models[0].state_dict(), original.state_dict()], file)
     weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     models[1].load_state_dict(weights)
     restored.load_state_dict(state)
     for step in range(done, done + 3):
-        original(loss(models[0], step), 1 / (1 + step))
-        restored(loss(models[1], step), 1 / (1 + step))
+        update(original, loss(models[0], step), 1 / (1 + step))
+        update(restored, loss(models[1], step), 1 / (1 + step))
     assert_same_weights(*models, tolerance=0)
 
 
@@ -129,14 +134,32 @@ def test_with_loss_scaling_an_overflow_skips_the_step(name):
     twin = copy.deepcopy(model)
     scaled, plain = (Optimiser(name, [(m, 0.01)], 0.1, clip=0.1) for m in (model, twin))
     scaled.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
-    scaled(loss(model, 0) * math.inf)
+    update(scaled, loss(model, 0) * math.inf)
     loss(twin, 0)  # BatchNorm has seen that batch all the same
     assert_same_weights(model, twin, tolerance=0)
     assert scaled.scaler.get_scale() == 512
     for step in (1, 2):
-        scaled(loss(model, step))
-        plain(loss(twin, step))
+        update(scaled, loss(model, step))
+        update(plain, loss(twin, step))
     assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [0, -1], ids=["a filter", "a bias"])
+def test_in_fp16_one_bad_gradient_skips_the_update_of_every_weight(name, bad, place):
+    """Clipping spreads it to all the gradients, so Muon's weights and AdamW's must be skipped together."""
+    model = network()
+    optimiser = Optimiser(name, [(model, 0.01)], 0.1, clip=5, dtype=torch.float16)
+    update(optimiser, loss(model, 0))
+    before = copy.deepcopy([optimiser.parameters, optimiser.state_dict()["state"]])
+    with list(model.parameters())[place].register_hook(lambda gradient: gradient * bad):
+        update(optimiser, loss(model, 1))
+    torch.testing.assert_close([optimiser.parameters, optimiser.state_dict()["state"]], before, atol=0, rtol=0)
+    update(optimiser, loss(model, 2))
+    assert all(p.isfinite().all() for p in model.parameters()) and not torch.equal(
+        optimiser.parameters[0], before[0][0]
+    )
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.9, 1.0])

@@ -1,7 +1,11 @@
 import argparse
 import functools
+import hashlib
 import http.client
+import http.server
+import json
 import re
+import threading
 import urllib.error
 from pathlib import Path
 
@@ -11,13 +15,14 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-import wrn
-from fewlabels import run_folder
+from fewlabels import checkpoints
 from fewlabels.features import pretrained
+from fewlabels.features.encoder import Encoder
 from fewlabels.flags import Parser
 from fewlabels.messages import BadInput
 
-REAL_DINOV2 = Path(torch.hub.get_dir()) / "checkpoints" / "facebook--dinov2-small.bin"
+REAL_DINOV2 = Path(torch.hub.get_dir()) / "checkpoints" / "facebook--dinov2-small.safetensors"
+DOWNLOAD = torch.hub.download_url_to_file
 SHAPE = (3, 32, 32)
 
 
@@ -37,7 +42,7 @@ def path(tmp_path):
 def flags(*argv):
     parser = Parser(None, {})
     pretrained.add_flags(parser, "resnet18", "--moco-ckpt")
-    return parser.parse_args([str(value) for value in argv])
+    return parser.resolve(typed=parser.typed([str(value) for value in argv]))
 
 
 def load(path, content, *argv):
@@ -124,6 +129,7 @@ LAYOUTS = {
     "MoCo's CIFAR demo": (moco_demo, "resnet18", "3x3"),
     "solo-learn, CIFAR": (solo_learn, "resnet18", "3x3-pad2"),
     "solo-learn, ImageNet": (solo_learn, "resnet18", "7x7"),
+    "solo-learn, older": (lambda weights: {"state_dict": under("encoder.", weights)}, "resnet18", "3x3"),
     "CDC": (solo_learn, "resnet34", "3x3"),
     "SCAN": (scan, "resnet18", "3x3"),
     "SCAN, wrapped": (lambda weights: {"model": scan(weights), "epoch": 500}, "resnet18", "3x3"),
@@ -136,7 +142,10 @@ def test_every_layout_gives_the_original_networks_output(path, source):
     layout, name, stem = LAYOUTS[source]
     net, x = trained(name, stem), torch.randn(2, 3, 16, 16)
     encoder = load(path, layout(net.state_dict()), *(["--stem", stem] if stem == "3x3-pad2" else []))
-    stats, side = ("imagenet", 84) if stem == "7x7" else ("cifar", 0)
+    stats, side = ("imagenet", 224) if stem == "7x7" else ("cifar", 0)
+    if source.startswith(("SCAN", "MoCo's CIFAR")):
+        stats = "cifar-scan"
+        assert encoder.std.flatten().tolist() == pytest.approx([0.2023, 0.1994, 0.2010])
     assert encoder.spec == {"name": name, "channels": 3, "stem": stem, "side": side, "stats": stats}
     torch.testing.assert_close(encoder.net(x), net(x))
 
@@ -171,6 +180,32 @@ def test_many_faults_are_counted_on_one_short_line(path):
 
 def test_a_stem_flag_that_contradicts_the_weights_is_refused(path):
     assert "conv1.weight" in refusal(load, path, hollow(trained("resnet18", "7x7").state_dict()), "--stem", "3x3")
+
+
+# ---------------------------------------------------------------- .safetensors
+
+
+def safetensors(tensors):
+    kinds = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
+    header, body = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, t in tensors.items():
+        header[name] = {"dtype": kinds[t.dtype], "shape": t.shape, "data_offsets": [len(body), len(body) + t.nbytes]}
+        body += t.flatten().view(torch.uint8).numpy().tobytes()
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body
+
+
+def test_safetensors_come_back_in_their_shapes_and_types(tmp_path):
+    x = torch.randn(2, 3)
+    tensors = {"a": x, "half": x.half(), "brain": x.bfloat16(), "counter": torch.tensor(7), "none": torch.ones(0, 2)}
+    (tmp_path / "a.safetensors").write_bytes(safetensors(tensors))
+    torch.testing.assert_close(checkpoints.read_tensors(tmp_path / "a.safetensors"), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 30, -4])
+def test_truncated_safetensors_get_one_line(kept, tmp_path):
+    (tmp_path / "a.safetensors").write_bytes(safetensors({"a": torch.ones(4, 4)})[:kept])
+    assert "is cut short" in refusal(checkpoints.read_tensors, tmp_path / "a.safetensors")
 
 
 # ---------------------------------------------------------------- files that hold no encoder
@@ -213,28 +248,29 @@ def test_pickled_code_is_not_run(path, tmp_path):
 def own_checkpoint(encoder):
     stored = encoder and {"spec": encoder.spec, "weights": encoder.state_dict()}
     return {
-        "format": run_folder.FORMAT,
+        "format": checkpoints.FORMAT,
         "script": "moco",
         "config": {},
+        "shape": [1, 8, 8],
         "encoder": stored,
         "model": {},
         "optimisers": [],
     }
 
 
-@pytest.mark.parametrize(("flag", "name"), [("--moco-ckpt", "checkpoint.pt"), ("--weights", ""), ("--resume", "")])
+@pytest.mark.parametrize(("flag", "name"), [("--moco-ckpt", "checkpoint.pt"), ("--weights", "")])
 def test_our_own_encoder_comes_back_as_it_was(tmp_path, flag, name):
-    original, x = wrn.Encoder("cnn-6-4", 1, side=12, stats="imagenet").eval(), torch.rand(2, 1, 8, 8)
+    original, x = Encoder((1, 8, 8), "cnn-6-4", 1, side=12, stats="imagenet").eval(), torch.rand(2, 1, 8, 8)
     torch.save(own_checkpoint(original), tmp_path / "checkpoint.pt")
     args = flags(flag, tmp_path / name)
-    assert torch.equal(pretrained.encoder_for(args, (1, 8, 8)).eval()(x), original(x))
-    assert args.encoder == "cnn-6-4"
+    encoder = pretrained.encoder_for(args, (1, 8, 8)).eval()
+    assert torch.equal(encoder(x), original(x)) and encoder.spec == original.spec
     assert "grey images" in refusal(pretrained.encoder_for, args, SHAPE)
 
 
 def test_our_own_checkpoints_without_a_usable_encoder_get_one_line(path):
     assert "no encoder" in refusal(load, path, own_checkpoint(None))
-    assert "later fewlabels" in refusal(load, path, own_checkpoint(None) | {"format": run_folder.FORMAT + 1})
+    assert "later fewlabels" in refusal(load, path, own_checkpoint(None) | {"format": checkpoints.FORMAT + 1})
 
 
 @pytest.mark.parametrize(
@@ -243,8 +279,7 @@ def test_our_own_checkpoints_without_a_usable_encoder_get_one_line(path):
         ([], (3, 64, 64), {"stem": "3x3", "side": 0}),
         ([], (3, 40, 84), {"stem": "7x7", "side": 0}),
         (["--stem", "7x7", "--encoder-size", 48], SHAPE, {"stem": "7x7", "side": 48}),
-        (["--encoder", "dinov2-small"], SHAPE, {"side": 84}),
-        (["--encoder", "dinov2-small"], (3, 100, 150), {"side": 196}),
+        (["--encoder", "dinov2-small"], SHAPE, {"side": 224}),
         (["--encoder", "dinov2-small"], (3, 500, 500), {"side": 224}),
     ],
 )
@@ -281,6 +316,31 @@ def test_weights_are_downloaded_once(monkeypatch):
     monkeypatch.setattr(torch.hub, "download_url_to_file", fetch)
     assert [pretrained.download("resnet18").read_text() for _ in range(2)] == ["weights"] * 2
     assert len(urls) == 1 and repository in urls[0]
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """The folder of a server on this machine, which HF_ENDPOINT names."""
+    folder = tmp_path / "mirror"
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(torch.hub, "download_url_to_file", DOWNLOAD)
+        yield folder
+        server.shutdown()
+
+
+def test_hub_weights_come_from_hf_endpoint_and_must_have_their_hash(mirror, monkeypatch):
+    repository, net, x = pretrained.HUB["resnet18"][0], trained("resnet18", "7x7"), torch.randn(2, 3, 16, 16)
+    served, args = mirror / repository / "resolve/main/model.safetensors", flags("--weights", "hub")
+    assert "404" in refusal(pretrained.encoder_for, args, SHAPE)
+    served.parent.mkdir(parents=True)
+    served.write_bytes(content := safetensors(net.state_dict()))
+    assert "invalid hash" in refusal(pretrained.encoder_for, args, SHAPE)
+    monkeypatch.setitem(pretrained.HUB, "resnet18", (repository, hashlib.sha256(content).hexdigest()[:16]))
+    torch.testing.assert_close(pretrained.encoder_for(args, SHAPE).eval().net(x), net(x))
 
 
 def test_an_encoder_without_published_weights_says_so():
@@ -354,7 +414,7 @@ def test_converted_dinov2_equals_a_plain_forward_pass(path, dinov2):
 def test_the_published_dinov2_equals_a_plain_forward_pass():
     net = pretrained.from_file(REAL_DINOV2, SHAPE, flags("--encoder-size", 56)).net.eval().requires_grad_(False)
     x = torch.randn(1, 3, 56, 56)
-    torch.testing.assert_close(net(x), plain_dinov2(torch.load(REAL_DINOV2, weights_only=True), x), atol=1e-3, rtol=0)
+    torch.testing.assert_close(net(x), plain_dinov2(checkpoints.read_tensors(REAL_DINOV2), x), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 from collections import Counter, deque
@@ -5,13 +6,13 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 import torch
-from runs import assert_same_weights, flags, last, rows, train, weights
+from runs import assert_same_weights, first_step, last, rows, train, weights
 from sklearn.metrics import precision_recall_fscore_support
 
 import image_data
 import promatch
-from fewlabels import label_split
-from fewlabels.features import pretrained
+from fewlabels import label_split, monitors
+from fewlabels.features.trunk import Trunk, Views
 
 
 @pytest.fixture(autouse=True)
@@ -130,36 +131,74 @@ def test_a_masked_loss_is_a_mean_over_the_whole_batch(mask):
     assert logits.grad.any(2).tolist() == [mask, mask]
 
 
-def test_a_batchs_losses_equal_algorithm_1_in_plain_loops(bars, tmp_path):
-    more = "--weak-views 3 --tau 0.7 --lambda-u 2 --lambda-pc 0.5 --preset cifar10"
-    args = promatch.parse_args(flags("promatch", bars, tmp_path, *more.split()))
-    encoder = torch.nn.Linear(3, 3)
-    encoder.dim = 3
-    model = promatch.ProMatch(args, encoder, list("abc"), (3,))
-    for layer in (model.ema.encoder, model.ema.head):  # an EMA that is often right, and unlike the trained network
+class Doubles(torch.nn.Linear):
+    """A tiny encoder, in double precision so that the comparison can be strict."""
+
+    def __init__(self):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.dtype = torch.float64
+
+
+@pytest.mark.parametrize(("step", "scale"), [(3, 1), (20_000, 10)], ids=["early", "late and clipped"])
+def test_a_whole_step_equals_algorithm_1_in_plain_loops(step, scale):
+    args = promatch.parse_args("--preset cifar10 --weak-views 3 --tau 0.7 --lambda-u 2 --lambda-pc 0.5".split())
+    model = promatch.ProMatch(args, Trunk(Doubles(), None, 3, pretrained=False), 3).double()
+    for layer in (model.ema.encoder.encoder, model.ema.head):  # an EMA that is often right, and unlike the network
         layer.weight.copy_(1.5 * torch.eye(3))
-    y = torch.arange(18) % 3
-    x, u, noise = torch.eye(3)[y] + 0.1 * torch.randn(18, 3), torch.randn(20, 3), 0.3 * torch.randn(3, 20, 3)
-    model.views = promatch.Views(None, lambda x: x, lambda u: u + noise.flatten(0, 1), lambda u: u.flip(1))
-    losses, guesses = model(x, y, u, torch.tensor(0.0))
+    model.ema.head.bias.copy_(torch.tensor([0.6, 0, -0.6]))
+    model.net.head.weight.data *= scale
+    net, ema = copy.deepcopy(model.net), copy.deepcopy(model.ema)
 
-    def guess(views):
-        features, logits = model.ema(views)
-        return mean_of(features.tolist()), mean_of(logits.softmax(1).tolist())
+    y = torch.tensor([0, 1, 0, 0, 2, 0, 1, 0, 0])  # class 0 overflows its queue; the others keep older entries
+    x, u = (torch.eye(3)[y] + 0.1 * torch.randn(9, 3)).double(), torch.randn(20, 3).double()
+    noise = 0.3 * torch.randn(3, 20, 3)
+    views = Views(lambda u: u + noise.flatten(0, 1), lambda u: u.flip(1), lambda x: x + 0.05)
+    queues, earlier = [deque(maxlen=4) for _ in range(3)], torch.eye(3).double().repeat(2, 1)
+    model.queues.push(earlier, earlier, earlier.argmax(1))
+    for row in earlier.tolist():
+        queues[row.index(1)].appendleft((row, row))
 
-    c_s, c_p, loss_u, loss_pc = {}, {}, 0, 0
-    for c in range(3):
-        c_s[c], c_p[c] = guess(x[y == c][-4:])
+    optimiser, numbers = promatch.make_optimiser(args, model.net), torch.tensor([step, 0.5])
+    found = promatch.update(args, model, optimiser, views, x, y, u, torch.full((20,), -1), *numbers)
+
+    def guess(view):
+        features, logits = ema(view[None])
+        return features[0].tolist(), logits[0].softmax(0).tolist()
+
+    def entropy(target, view):
+        q = net(view[None])[1][0].softmax(0)
+        return -sum(target[c] * q[c].log() for c in range(3))
+
+    for image, label in zip(x, y, strict=True):
+        queues[label].appendleft(guess(image + 0.05))
+    c_s, c_p = ({c: mean_of([entry[part] for entry in queues[c]]) for c in range(3)} for part in (0, 1))
+    loss_x = sum(entropy(np.eye(3)[label], image + 0.05) for image, label in zip(x, y, strict=True)) / 9
+    loss_u = loss_pc = 0
     for b in range(20):
-        z_s, p = guess(u[b] + noise[:, b])
-        z_p, q = sharpened(p, 0.5), model.net(u[b].flip(0))[1].tolist()
+        z_s, p = map(mean_of, zip(*(guess(u[b] + noise[k, b]) for k in range(3)), strict=True))
+        z_p = sharpened(p, 0.5)
         target, agreed = plain_prototype_target(z_s, z_p, c_s, c_p)
-        loss_u += (max(z_p) >= 0.7) * cross_entropy(z_p, q) / 20
-        loss_pc += agreed * cross_entropy(target, q) / 20
-    loss_x = sum(cross_entropy(np.eye(3)[y[b]], model.net(x[b])[1].tolist()) for b in range(18)) / 18
-    expected = {"loss": loss_x + 2 * loss_u + 0.5 * loss_pc, "loss_x": loss_x, "loss_u": loss_u, "loss_pc": loss_pc}
-    assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=1e-5)
-    assert all(mask.any() and not mask.all() for _, mask in guesses.values())
+        loss_u += (max(z_p) >= 0.7) * entropy(z_p, u[b].flip(0)) / 20
+        loss_pc += agreed * entropy(target, u[b].flip(0)) / 20
+    loss = loss_x + 2 * loss_u + 0.5 * loss_pc
+    for name, expected in {"loss": loss, "loss_x": loss_x, "loss_u": loss_u, "loss_pc": loss_pc}.items():
+        torch.testing.assert_close(found[name], expected)
+    assert 0 < found["mask_u"] < 1 and 0 < found["mask_pc"] < 1
+
+    loss.backward()
+    norm = math.sqrt(sum(p.grad.square().sum() for p in net.parameters()))
+    assert (norm > 5) == (scale > 1)
+    decay = min(0.999, (1 + step) / (10 + step))
+    for p, average in zip(net.parameters(), ema.parameters(), strict=True):
+        gradient = p.grad * min(1, 5 / norm) + (5e-4 * p.data if p.ndim > 1 else 0)
+        p.data -= 0.5 * 0.03 * (gradient + 0.9 * gradient)  # Nesterov's first step: the momentum is the gradient
+        average.copy_(decay * average + (1 - decay) * p.data)
+    torch.testing.assert_close(model.net.state_dict(), net.state_dict(), atol=1e-6, rtol=0)
+    torch.testing.assert_close(model.ema.state_dict(), ema.state_dict(), atol=1e-6, rtol=0)
+    assert model.queues.filled.tolist() == [len(queue) for queue in queues] == [4, 4, 3]
+    for c, queue in enumerate(queues):
+        assert_near(model.queues.features[c, : len(queue)], [features for features, _ in queue])
+        assert_near(model.queues.predictions[c, : len(queue)], [p for _, p in queue])
 
 
 # ---------------------------------------------------------------- presets and flags
@@ -217,9 +256,9 @@ def test_each_flag_of_table_5_changes_what_is_learnt(more, run, bars, tmp_path):
 
 def test_the_schedules():
     for progress in (0, 0.3, 1):
-        assert promatch.learning_rate("cosine", progress) == math.cos(7 * math.pi * progress / 16)
-        assert promatch.learning_rate("constant", progress) == 1
-    assert [promatch.learning_rate("linear", p) for p in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
+        assert promatch.lr_multiplier("cosine", progress) == math.cos(7 * math.pi * progress / 16)
+        assert promatch.lr_multiplier("constant", progress) == 1
+    assert [promatch.lr_multiplier("linear", p) for p in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
 
 
 @pytest.mark.parametrize(
@@ -254,6 +293,31 @@ def test_the_split_is_even_follows_the_seed_and_is_stored(run, bars):
     assert set(split.labelled.tolist()) != set(other.labelled.tolist())
     roles = [row["role"] for row in rows(run / "split.csv")]
     assert roles == ["test" if i >= 150 else "labelled" if i in split.labelled else "unlabelled" for i in range(180)]
+
+
+@pytest.mark.parametrize("name", ["split.csv", ""])
+def test_split_gives_a_run_another_runs_images(name, bars, tmp_path):
+    first = train("promatch", bars, tmp_path / "first", "--n-val", 9, "--steps", 1)
+    second = train("promatch", bars, tmp_path / "second", "--seed", 5, "--steps", 1, "--split", first / name)
+    assert rows(second / "split.csv") == rows(first / "split.csv")
+    assert json.loads((second / "config.json").read_text()).items() >= {"n_labels": 12, "n_val": 9}.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not a split.csv"),
+        ("image,label\ntrain/0,a\n", "not a split.csv"),
+        ("image,role\ntrain/0,teacher\n", "has the role 'teacher'"),
+        ("image,role\ntrain/0,labelled\ntest/1,labelled\n", "names 'test/1'"),
+        ("image,role\ntrain/0,labelled\ntrain/3,labelled\n", "two classes or more"),
+    ],
+)
+def test_a_split_that_does_not_fit_gets_one_line_and_no_folder(text, cause, bars, tmp_path):
+    (tmp_path / "split.csv").write_text(text)
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
+        train("promatch", bars, tmp_path / "run", "--split", tmp_path / "split.csv")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_small_class_gives_what_it_has_and_keeps_its_only_label(tmp_path):
@@ -317,23 +381,29 @@ def test_a_run_that_accepts_no_guess_has_no_error_rate(bars, tmp_path):
 
 
 def test_pseudo_label_errors_count_accepted_guesses_with_a_hidden_label(bars, tmp_path, monkeypatch):
-    args = promatch.parse_args(flags("promatch", bars, tmp_path))
-    model = promatch.ProMatch(args, pretrained.encoder_for(args, (1, 8, 8)), list("abc"), (1, 8, 8))
-    guesses = {"u": (torch.eye(3)[[0, 1, 2, 2]], torch.tensor([True, True, True, False]))}
-    monkeypatch.setattr(model, "guess", lambda *_: guesses)
-    step, _ = promatch.make_step(model, torch.device("cpu"))
-    x = torch.randint(256, (4, 1, 8, 8), dtype=torch.uint8)
-    found = step(x, torch.arange(4) % 3, x, torch.tensor([0, 2, -1, 0]), 1, 0)
+    guesses = torch.eye(3)[[0, 1, 2, 2]], torch.tensor([True, True, True, False])
+    monkeypatch.setattr(promatch, "confident_targets", lambda *_: guesses)
+    update, (x, y, u, _, *numbers) = first_step("promatch", bars, tmp_path, "--unlabelled-batch", 4)
+    found = update(x, y, u, torch.tensor([0, 2, -1, 0]), *numbers)
     assert [found[name] for name in ("mask_u", "checked_u", "wrong_u")] == [0.75, 0.5, 0.25]
 
 
+@pytest.mark.parametrize(("steps", "scored"), [(10, ["10"]), (40, ["18", "36", "40"])])
+def test_a_short_trial_trains_on_as_many_images_as_it_scores(steps, scored, bars, tmp_path):
+    x, y = np.load(bars)["train_x"], np.load(bars)["train_y"]
+    np.savez(tmp_path / "data.npz", train_x=x[:30], train_y=y[:30], test_x=x, test_y=y)
+    more = f"--encoder cnn-6-4 --n-labels 6 --steps {steps} --batch 4 --unlabelled-batch 4 --device cpu"
+    promatch.main(["--dataset", str(tmp_path / "data.npz"), "--out", str(tmp_path / "run"), *more.split()])
+    assert [row["step"] for row in rows(tmp_path / "run/metrics.csv")] == scored
+
+
 def test_it_learns_and_reports_the_last_model_not_the_best(bars, tmp_path, monkeypatch, capsys):
-    evaluate, earlier = promatch.evaluate, iter([{"test_acc": 2.0}, {"val_acc": None}])
-    monkeypatch.setattr(promatch, "evaluate", lambda *values: next(earlier, None) or evaluate(*values))
+    accuracy, earlier = monitors.accuracy, iter([2.0])
+    monkeypatch.setattr(monitors, "accuracy", lambda *args, **kwargs: next(earlier, None) or accuracy(*args, **kwargs))
     train("promatch", bars, tmp_path, "--steps", 60, "--eval-every", 30, "--preset", "cifar10", "--weak-views", 1)
     assert [float(row["test_acc"]) > 1 for row in rows(tmp_path / "metrics.csv")] == [True, False]
     assert last(tmp_path, "test_acc") > 0.8
-    assert f"Accuracy {last(tmp_path, 'test_acc'):.1%} on 30 test images" in capsys.readouterr().out.splitlines()[-1]
+    assert f"Accuracy {last(tmp_path, 'test_acc'):.1%} on 30 test images" in capsys.readouterr().out
 
 
 def test_classes_csv_equals_scikit_learns_scores_of_the_predictions(run, bars):

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from runs import SCRIPTS, assert_same_weights, flags, train, untimed_metrics, weights
+from runs import SCRIPTS, assert_same_weights, before_step, flags, stop_after, train, untimed_metrics, weights
 
-from fewlabels import devices, run_folder
+from fewlabels import checkpoints, devices, messages, run_folder
 from fewlabels.features import pretrained
 from fewlabels.messages import BadInput
 
@@ -47,7 +47,7 @@ def contents(folder):
 
 
 def saved_step(run):
-    return run_folder.read_checkpoint(run, None)["step"]
+    return checkpoints.read_checkpoint(run, None)["step"]
 
 
 def config(run):
@@ -62,25 +62,6 @@ def assert_same_run(one, other):
     for name in ours.keys() - {"config.json", "metrics.csv", "checkpoint.pt", "features.npz"}:
         assert ours[name] == theirs[name], name
     np.testing.assert_equal(dict(np.load(one / "features.npz")), dict(np.load(other / "features.npz")))
-
-
-def before_step(patch, step, action):
-    """Call action(run) as this step begins."""
-    steps = run_folder.Run.steps
-
-    def watched(run, *args, **kwargs):
-        for s in steps(run, *args, **kwargs):
-            if s == step:
-                action(run)
-            yield s
-
-    patch.setattr(run_folder.Run, "steps", watched)
-
-
-def stop_after(step, script, argv):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        before_step(patch, step - 1, lambda _: signal.raise_signal(signal.SIGTERM))
-        SCRIPTS[script].main(argv)
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +246,7 @@ def test_of_two_runs_that_race_for_an_out_one_is_refused(loser, winner, bars, ha
 def test_runs_that_begin_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run_folder, "time", types.SimpleNamespace(strftime=lambda _: "now"))
-    names = [run_folder.make_out(None, "predictions").as_posix() for _ in range(2)]
+    names = [run_folder.claim(None, "predictions", "predictions.csv").as_posix() for _ in range(2)]
     assert names == ["runs/predictions-now", "runs/predictions-now-2"]
 
 
@@ -286,6 +267,23 @@ def test_a_full_disk_leaves_the_last_checkpoint(script, run, monkeypatch):
     line = refusal(script, "--resume", run, "--save-seconds", 0)
     assert "No space left" in line and "checkpoint.pt" in line
     assert contents(run) == before
+
+
+def test_a_locked_metrics_csv_does_not_end_the_run(bars, tmp_path, monkeypatch, capsys):
+    replace = os.replace
+
+    def as_on_windows(source, target):
+        if Path(target).name == "metrics.csv" and Path(target).exists():
+            raise PermissionError(errno.EACCES, "Access is denied", str(source))
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", as_on_windows)
+        run = train("promatch", bars, tmp_path)
+    assert capsys.readouterr().out.count("metrics.csv is locked") == 1
+    assert saved_step(run) == 12 and len(untimed_metrics(run)) == 1 and not list(run.glob(".*.tmp"))
+    SCRIPTS["promatch"].main(["--resume", str(run)])
+    assert [row["step"] for row in untimed_metrics(run)] == ["4", "8", "12"]
 
 
 def test_a_run_that_could_not_begin_leaves_its_out_free(bars, tmp_path, monkeypatch):
@@ -322,15 +320,15 @@ class MakesFolder:
 @every_script
 def test_a_bad_checkpoint_gets_one_line(script, run, halves, bars, tmp_path):
     path, other = run / "checkpoint.pt", "promatch" if script == "moco" else "moco"
-    whole, good = path.read_bytes(), run_folder.read_checkpoint(run, script)
+    whole, good = path.read_bytes(), checkpoints.read_checkpoint(run, script)
     faults = [
         (b"", "cut short"),
         (whole[: len(whole) // 2], "cut short"),
         (good | {"model": MakesFolder(tmp_path / "ran")}, "pickled code"),
         ({"state_dict": good["model"]}, "not written by fewlabels"),
         ((halves / other / "checkpoint.pt").read_bytes(), f"is from {other}.py, not {script}.py"),
-        (good | {"format": run_folder.FORMAT + 1}, "from a later fewlabels"),
-        ({"format": run_folder.FORMAT, "script": script}, "is damaged"),
+        (good | {"format": checkpoints.FORMAT + 1}, "from a later fewlabels"),
+        ({"format": checkpoints.FORMAT, "script": script}, "is damaged"),
     ]
     for content, cause in faults:
         path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
@@ -351,7 +349,7 @@ def test_a_bad_config_gets_one_line(script, run):
         (b"\x80\x81", "is damaged"),
         ([], "not written by fewlabels"),
         (good | {"script": "other"}, "is from other.py"),
-        (good | {"format": run_folder.FORMAT + 1}, "from a later fewlabels"),
+        (good | {"format": checkpoints.FORMAT + 1}, "from a later fewlabels"),
         (good | {"typed": None}, "is damaged"),
         *(({key: good[key] for key in good if key != lost}, f"no {lost}") for lost in ("device", "fingerprint")),
     ]
@@ -360,12 +358,12 @@ def test_a_bad_config_gets_one_line(script, run):
         line = refusal(script, "--resume", run)
         assert cause in line and str(path) in line
     path.unlink()
-    assert "holds no run to resume" in refusal(script, "--resume", run)
+    assert "holds no run" in refusal(script, "--resume", run)
 
 
 def test_a_checkpoint_of_another_network_gets_one_line():
     with pytest.raises(BadInput, match=r"^the checkpoint does not fit its settings: .*size mismatch[^\n]*$"):
-        run_folder.restore(torch.nn.Linear(2, 3), torch.nn.Linear(2, 4).state_dict())
+        checkpoints.restore(torch.nn.Linear(2, 3), torch.nn.Linear(2, 4).state_dict())
 
 
 # ---------------------------------------------------------------- the clock
@@ -380,6 +378,7 @@ def slow_clock(patch, seconds):
         seed(*args)
 
     patch.setattr(run_folder, "time", clock)
+    patch.setattr(messages, "time", clock)
     patch.setattr(devices, "seed", tick)
 
 

@@ -1,141 +1,99 @@
-"""What a CUDA graph needs, shown without a GPU. Tensors on the meta device have no values, so a step that reads one,
-indexes by a mask or mixes in a tensor from the host raises there."""
+"""What a CUDA graph and the compiler need of each script's `update`, shown without a GPU."""
+
+import copy
 
 import pytest
 import torch
-from torch.optim import optimizer
+from pretend_gpu import DEVICE, Misplaced, pretend_gpu
+from runs import SCRIPTS, first_step
 
-import moco
 import pec_cdc
-import promatch
-import wrn
-from fewlabels import devices
+from fewlabels.optimisers import Optimiser
 
-META, CPU, SHAPE = torch.device("meta"), torch.device("cpu"), (3, 16, 16)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def fused_optimisers_on_meta():
-    """torch.optim refuses the meta device, and some of its fused kernels have no implementation there."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("_fused_sgd_", "_fused_sgd_.tensor_lr", "_fused_adamw_", "_fused_adamw_.tensor_lr"):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
-            library.impl(name, lambda *args, **kwargs: None, "Meta")
-    supported = [*optimizer._get_fused_kernels_supported_devices(), "meta"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: supported)
-        yield
-    library._destroy()
-
-
-def batch(device, frozen=False):
-    """Six images, or their rows for a frozen encoder; and their labels."""
-    rows = torch.arange(6, device=device)
-    return rows if frozen else torch.randint(256, (6, *SHAPE), dtype=torch.uint8, device=device), rows % 3
-
-
-def make_promatch(flags, device):
-    args = promatch.parse_args(flags.split())
-    model = devices.to_device(promatch.ProMatch(args, wrn.Encoder("cnn-6-4"), list("abc"), SHAPE), device)
-    if args.freeze:
-        model.views = promatch.feature_views(torch.randn(20, model.frozen.dim, device=device), 20)
-    return model, *batch(device, args.freeze)
+FROZEN = "--preset frozen --weights none"
+STEPS = [
+    ("promatch", "--preset cifar10"),
+    ("promatch", "--preset cifar100-small --augment fixed --strong-views 2"),
+    ("promatch", "--optimiser muon --labelled-view strong --debias 0.5 --ramp"),
+    ("promatch", "--preset fixmatch --optimiser sgd"),
+    ("promatch", "--preset supervised --labelled-view weak"),
+    ("promatch", FROZEN),
+    ("moco", "--preset cifar"),
+    ("moco", "--optimiser muon --view strokes --projector-norm"),
+    ("pec_cdc", "--variant pec-cdc --optimiser adamw"),
+    ("pec_cdc", "--variant cdc --optimiser sgd"),
+    ("pec_cdc", "--variant pec-clu-cdc --optimiser muon"),
+    ("pec_cdc", "--variant pec-neighbours --optimiser muon"),
+    *(("pec_cdc", f"--variant {variant} {FROZEN}") for variant in pec_cdc.VARIANTS),
+]
+COMPILED = [
+    ("promatch", "--preset cifar10 --debias 0.5 --ramp"),
+    ("promatch", "--augment fixed --lambda-pc 0"),
+    ("promatch", FROZEN),
+    ("moco", "--view moco --key-groups 2"),
+    ("moco", "--view strokes --key-groups 2"),
+    ("pec_cdc", "--variant pec-cdc"),
+    ("pec_cdc", f"--variant pec-clu-cdc {FROZEN}"),
+]
+if "freematch" in SCRIPTS:
+    STEPS += [("freematch", ""), ("freematch", FROZEN)]
+    COMPILED += [("freematch", "")]
 
 
-def make_moco(flags, device):
-    args = moco.parse_args(f"--hidden 16 --queue 12 {flags}".split())
-    return devices.to_device(moco.MoCo(args, wrn.Encoder("cnn-6-4")), device), batch(device)[0]
+@pytest.fixture(autouse=True)
+def brief_start(monkeypatch):
+    monkeypatch.setattr(pec_cdc, "START_STEPS", 1)
 
 
-def make_pec_cdc(flags, device):
-    args = pec_cdc.parse_args(f"--weights none --n-clusters 3 {flags}".split())
-    model = devices.to_device(pec_cdc.PECCDC(args, wrn.Encoder("cnn-6-4"), 20, SHAPE), device)
-    if args.freeze:
-        model.view_features(torch.randn(20, model.whiten.dim, device=device), torch.randint(20, (20, 3), device=device))
-    return model, *batch(device, args.freeze)
+def optimiser_of(update):
+    return next(part for part in update.args if isinstance(part, Optimiser))
 
 
-def assert_steps(step, optimiser, *inputs):
-    updates = []
-    for inner in optimiser.inner:
-        inner.register_step_post_hook(lambda inner, *_: updates.append(inner))
-    statistics = step(*inputs)
-    assert statistics and all(value.is_meta and value.shape == () for value in statistics.values())
-    assert updates == optimiser.inner and all(p.grad is None for p in optimiser.parameters)
+@pytest.mark.parametrize(("script", "flags"), STEPS)
+def test_a_step_never_waits_for_the_host(script, flags, bars, tmp_path):
+    with pretend_gpu() as gpu:
+        update, inputs = first_step(script, bars, tmp_path, *flags.split(), "--device", "cuda")
+        parameters = optimiser_of(update).parameters
+        before = [p.clone() for p in parameters]
+        with gpu.capture():
+            statistics = update(*inputs)
+        assert statistics and all(value.device == DEVICE and value.shape == () for value in statistics.values())
+        assert all(p.grad is None for p in parameters) and not all(map(torch.equal, before, parameters))
 
 
 @pytest.mark.parametrize(
-    "flags",
+    "mistake",
     [
-        "--preset cifar10",
-        "--preset cifar100-small --augment fixed --strong-views 2",
-        "--optimiser muon --labelled-view strong --debias 0.5 --ramp",
-        "--preset fixmatch --optimiser sgd",
-        "--preset supervised --labelled-view weak",
-        "--preset frozen",
+        lambda x: x.sum().item(),
+        lambda x: bool(x.any()),
+        lambda x: x[x > 0],
+        lambda x: x.tolist(),
+        lambda x: x.cpu(),
+        lambda x: x.long().bincount(),
+        lambda x: x[torch.arange(2)],
+        lambda x: torch.tensor([1, 2], device=x.device),
     ],
 )
-def test_a_promatch_step_never_waits_for_the_host(flags):
-    model, x, y = make_promatch(flags, META)
-    assert_steps(*promatch.make_step(model, META), x, y, x, y, 1, 0)
+def test_the_capture_catches_a_wait_for_the_host(mistake):
+    with pretend_gpu() as gpu, gpu.capture(), pytest.raises(Misplaced, match="inside a step"):
+        mistake(torch.ones(3, device=DEVICE))
 
 
-@pytest.mark.parametrize("flags", ["--preset cifar", "--optimiser muon --view strokes --projector-norm"])
-def test_a_moco_step_never_waits_for_the_host(flags):
-    model, x = make_moco(flags, META)
-    assert_steps(*moco.make_step(model, META), x, 1, 0.99)
+@pytest.mark.parametrize(("script", "flags"), COMPILED)
+def test_the_views_and_losses_compile_to_one_graph_that_gives_the_same_step(script, flags, bars, tmp_path):
+    update, inputs = first_step(script, bars, tmp_path, *flags.split(), "--precision", "fp32")
+    graphs, results = [], []
 
+    def backend(graph, examples):
+        graphs.append(str(graph.graph))
+        return graph
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--variant pec-cdc --optimiser adamw",
-        "--variant cdc --optimiser sgd",
-        "--variant pec-clu-cdc --optimiser muon",
-        "--variant pec-neighbours --optimiser muon",
-        *(f"--variant {variant} --preset frozen" for variant in pec_cdc.VARIANTS),
-    ],
-)
-def test_a_pec_cdc_step_never_waits_for_the_host(flags):
-    model, x, cluster = make_pec_cdc(flags, META)
-    assert_steps(*pec_cdc.make_step(model, META), x, cluster, 1)
-
-
-def test_the_meta_device_catches_a_read_by_the_host(monkeypatch):
-    monkeypatch.setattr(promatch, "masked_cross_entropy", lambda logits, target, mask: logits.sum() * mask.any().item())
-    model, x, y = make_promatch("--preset frozen", META)
-    with pytest.raises(RuntimeError, match="meta"):
-        promatch.make_step(model, META)[0](x, y, x, y, 1, 0)
-
-
-def assert_one_graph(function, *inputs):
-    """`function` compiles without a break and, from the same seed, gives what it gives uncompiled."""
     torch.compiler.reset()
-    owner, results = function.__self__, []
-    state = {name: tensor.clone() for name, tensor in owner.state_dict().items()}
-    for version in (function, torch.compile(function, fullgraph=True, dynamic=False, backend="eager")):
-        owner.load_state_dict(state)
+    twin = copy.deepcopy(update)
+    for step, version in ((update, update), (twin, torch.compile(twin, dynamic=False, backend=backend))):
         torch.manual_seed(0)
-        results.append(version(*inputs))
+        results.append((version(*inputs), optimiser_of(step).parameters))
     torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize(
-    "flags", ["--preset cifar10 --debias 0.5 --ramp", "--augment fixed --lambda-pc 0", "--preset frozen"]
-)
-def test_promatchs_losses_and_views_compile_to_one_graph(flags):
-    model, x, y = make_promatch(flags, CPU)
-    assert_one_graph(model.forward, x, y, x, torch.tensor(0.5))
-
-
-@pytest.mark.parametrize("view", ["moco", "strokes"])
-def test_mocos_loss_and_views_compile_to_one_graph(view):
-    model, x = make_moco(f"--view {view} --key-groups 2", CPU)
-    assert_one_graph(model.forward, x)
-
-
-@pytest.mark.parametrize("flags", ["--variant pec-cdc", "--variant pec-clu-cdc --preset frozen"])
-@pytest.mark.parametrize("stream", ["semantic_stream", "calibration_stream"])
-def test_pec_cdcs_losses_and_views_compile_to_one_graph(stream, flags):
-    model, x, cluster = make_pec_cdc(flags, CPU)
-    assert_one_graph(getattr(model, stream), x, cluster)
+    # The first graph runs from the images to the loss. Only the optimiser's step and what follows it lie beyond.
+    assert "cross_entropy" in graphs[0] or "logaddexp" in graphs[0]
+    assert not any(word in graph for graph in graphs[1:] for word in ("rand", "conv2d", "linear", "log_softmax"))

@@ -10,10 +10,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from runs import ROOT, SCRIPTS, assert_same_weights, flags, rows, untimed_metrics, weights
+from PIL import Image, ImageFile
+from runs import ROOT, SCRIPTS, assert_same_weights, before_step, flags, rows, untimed_metrics, weights
 
 from fewlabels import devices, label_split, run_folder
 
@@ -28,15 +30,15 @@ ANSWERS = {"promatch": "predictions.csv", "pec_cdc": "assignments.csv"}
 
 def record(script, argv, stop_at=None):
     """Run a command on this rank. With `stop_at`, rank 1 alone gets SIGTERM in that step."""
-    seen = {"status": 0, "batches": [], "written": []}
+    seen = {"status": 0, "batches": [], "written": [], "decoded": []}
     steps, batches, draw, replace = run_folder.Run.steps, devices.batches, label_split.draw, os.replace
 
     def watched_steps(run, *args, **kwargs):
         for s in steps(run, *args, **kwargs):
-            if s == stop_at and devices.rank() == 1:
+            if s == stop_at and dist.get_rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
             yield s
-        seen["model"] = run.model.state_dict()
+        seen["model"] = run.method.state_dict()
 
     def watched_batches(*args):
         for batch in batches(*args):
@@ -51,12 +53,17 @@ def record(script, argv, stop_at=None):
         seen["written"].append(Path(target).name)
         replace(source, target)
 
+    def watched_load(image, load=ImageFile.ImageFile.load):
+        seen["decoded"].append(image.size)
+        return load(image)
+
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
         patch.setattr(run_folder.Run, "steps", watched_steps)
         patch.setattr(devices, "batches", watched_batches)
         patch.setattr(label_split, "draw", watched_draw)
         patch.setattr(os, "replace", watched_replace)
+        patch.setattr(ImageFile.ImageFile, "load", watched_load)
         try:
             SCRIPTS[script].main(argv)
         except SystemExit as stop:
@@ -77,18 +84,31 @@ def drive(bars):
         argv = ["--predict", script, "--dataset", bars, "--device", "cpu"]
         seen[script, "predict"] = record(script, [*argv, "--out", f"{script}-answers"])
         seen[script, "predict-anywhere"] = record(script, argv)
-    torch.save(seen, f"rank{devices.rank()}.pt")
+    seen["photos", "whole"] = record("moco", flags("moco", "photos", "from-photos", "--epochs", 1))
+    torch.save(seen, f"rank{dist.get_rank()}.pt")
+
+    # Last, rank 1 fails in the middle of a run, while rank 0 waits for its gradients.
+    def fail(run):
+        if dist.get_rank() == 1:
+            raise OSError("rank 1 lost its disk")
+
+    before_step(pytest.MonkeyPatch(), 2, fail)
+    SCRIPTS["promatch"].main(flags("promatch", bars, "failing"))
 
 
 @pytest.fixture(scope="module")
 def folder(bars, tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
+    (folder / "photos").mkdir()
+    for number, pixels in enumerate(np.load(bars)["train_x"][:20]):
+        Image.fromarray(pixels).save(folder / "photos" / f"{number}.png")
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(folder), "GLOO_SOCKET_IFNAME": loopback}
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     argv = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", __file__, bars]
-    result = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stderr
+    result = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
+    assert (folder / "rank0.pt").exists(), result.stderr
+    (folder / "ending").write_text(f"{result.returncode}\n{result.stderr}")
     return folder
 
 
@@ -151,6 +171,17 @@ def test_predict_writes_the_runs_own_answers_into_one_folder(script, ranks, fold
     name = ANSWERS[script]
     (unnamed,) = folder.glob(f"runs/{Path(name).stem}-*")
     assert rows(folder / f"{script}-answers" / name) == rows(unnamed / name) == rows(folder / script / name)
+
+
+def test_only_one_rank_decodes_a_folder(ranks):
+    first, second = (rank["photos", "whole"] for rank in ranks)
+    assert first["status"] == second["status"] == 0
+    assert len(first["decoded"]) >= 20 and not second["decoded"]
+
+
+def test_a_rank_that_fails_ends_the_whole_launch(folder):
+    status, *errors = (folder / "ending").read_text().splitlines()
+    assert status == "1" and "error: rank 1 lost its disk" in errors
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

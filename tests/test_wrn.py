@@ -4,7 +4,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import wrn
+from fewlabels.features.encoder import STATISTICS, Encoder
 from fewlabels.messages import BadInput
+
+SHAPE = (3, 8, 8)
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +20,7 @@ def seeded():
     [("wrn-28-2", 10, 1_467_610), ("wrn-28-8", 100, 23_401_012), ("resnet18", 10, 11_173_962)],
 )
 def test_parameter_counts_are_the_published_ones(name, classes, parameters):
-    with torch.device("meta"):
-        encoder = wrn.Encoder(name)
+    encoder = Encoder(SHAPE, name)
     assert sum(p.numel() for p in encoder.parameters()) + (encoder.dim + 1) * classes == parameters
 
 
@@ -35,10 +37,9 @@ def test_parameter_counts_are_the_published_ones(name, classes, parameters):
     ],
 )
 def test_any_image_size_gives_dim_features(name, stem, dim):
-    encoder = wrn.Encoder(name, stem=stem).eval().requires_grad_(False)
+    encoder = Encoder(SHAPE, name, stem=stem).eval().requires_grad_(False)
     assert encoder.dim == dim
     for shape in [(1, 3, 8, 8), (2, 3, 9, 35), (1, 1, 28, 28)]:
-        encoder.check(shape[1:])
         features = encoder(torch.rand(shape))
         assert features.shape == (shape[0], dim) and features.dtype == torch.float32 and features.isfinite().all()
 
@@ -69,36 +70,36 @@ def test_a_wide_resnet_halves_the_image_twice():
 
 @pytest.mark.parametrize("name", ["wrn-16-1", "cnn-9-4"])
 def test_every_weight_gets_a_gradient(name):
-    encoder = wrn.Encoder(name, channels=1)
+    encoder = Encoder((1, 12, 8), name, channels=1)
     encoder(torch.rand(4, 1, 12, 8)).square().sum().backward()
     assert all(p.grad.abs().sum() > 0 for p in encoder.parameters())
 
 
-@pytest.mark.parametrize("stats", wrn.STATISTICS)
+@pytest.mark.parametrize("stats", STATISTICS)
 def test_input_is_normalised_and_grey_is_repeated(stats):
-    encoder, x = wrn.Encoder("cnn-6-4", stats=stats).eval(), torch.rand(2, 1, 8, 8)
-    channels = [(x - mean) / std for mean, std in zip(*wrn.STATISTICS[stats], strict=True)]
+    encoder, x = Encoder(SHAPE, "cnn-6-4", stats=stats).eval(), torch.rand(2, 1, 8, 8)
+    channels = [(x - mean) / std for mean, std in zip(*STATISTICS[stats], strict=True)]
     torch.testing.assert_close(encoder(x), encoder.net(torch.cat(channels, 1)))
 
 
 @pytest.mark.parametrize("size", [(8, 8), (16, 16), (16, 9), (40, 23)])
 def test_images_are_resized_to_the_encoders_side(size):
-    encoder, seen = wrn.Encoder("cnn-6-4", side=16).eval(), []
+    encoder, seen = Encoder(SHAPE, "cnn-6-4", side=16).eval(), []
     encoder.net.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     encoder(encoder.mean.expand(2, 3, *size))
     torch.testing.assert_close(seen[0], torch.zeros(2, 3, 16, 16))
 
 
 def test_the_spec_builds_the_same_network():
-    encoder, x = wrn.Encoder("wrn-10-1", 1, side=12, stats="imagenet").eval(), torch.rand(2, 1, 8, 8)
-    again = wrn.Encoder(**encoder.spec).eval()
+    encoder, x = Encoder((1, 8, 8), "wrn-10-1", 1, side=12, stats="imagenet").eval(), torch.rand(2, 1, 8, 8)
+    again = Encoder((1, 8, 8), **encoder.spec).eval()
     again.load_state_dict(encoder.state_dict())
     assert torch.equal(again(x), encoder(x))
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_embed_uses_eval_mode_and_changes_nothing(training):
-    encoder, images = wrn.Encoder("cnn-6-4").train(training), torch.randint(256, (5, 3, 8, 8), dtype=torch.uint8)
+    encoder, images = Encoder(SHAPE, "cnn-6-4").train(training), torch.randint(256, (5, 3, 8, 8), dtype=torch.uint8)
     before = {name: t.clone() for name, t in encoder.state_dict().items()}
     features, negatives = encoder.embed(images), encoder.embed(images, lambda x: 1 - x / 255)
     assert all(module.training == training for module in encoder.modules()) and not features.requires_grad
@@ -110,8 +111,8 @@ def test_embed_uses_eval_mode_and_changes_nothing(training):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("vgg16", "unknown --encoder vgg16: choose wrn-DEPTH-WIDTH"),
-        ("wrn-28-0", "unknown --encoder"),
+        ("vgg16", "--encoder vgg16: choose wrn-DEPTH-WIDTH"),
+        ("wrn-28-0", "--encoder wrn-28-0: choose"),
         ("wrn-27-2", "not 27"),
         ("wrn-4-2", "not 4"),
         ("cnn-7-8", "not 7"),
@@ -120,10 +121,10 @@ def test_embed_uses_eval_mode_and_changes_nothing(training):
 )
 def test_impossible_encoders_are_refused(name, message):
     with pytest.raises(BadInput, match=message):
-        wrn.Encoder(name, side=32)
+        Encoder(SHAPE, name, side=32)
 
 
 @pytest.mark.parametrize(("shape", "message"), [((1, 7, 20), "20×7 pixels"), ((3, 8, 8), "grey images")])
 def test_images_that_do_not_fit_are_refused(shape, message):
     with pytest.raises(BadInput, match=message):
-        wrn.Encoder("cnn-6-4", channels=1).check(shape)
+        Encoder(shape, "cnn-6-4", channels=1)

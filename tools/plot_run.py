@@ -8,16 +8,18 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import eval_cluster
-from eval_cluster import Result
+import pec_cdc
+from fewlabels import checkpoints, devices
 from fewlabels.csv_files import read_table
 from fewlabels.messages import BadInput, command
 
@@ -36,6 +38,17 @@ TSNE_POINTS = 2000
 
 class Missing(Exception):
     """The run lacks what a figure needs. The message says what."""
+
+
+@dataclass
+class Result(eval_cluster.Result):
+    folder: Path = Path()
+    classifies: bool = False  # its answers name classes, and not clusters
+
+
+def read_run(folder: Path) -> Result:
+    classifies = (folder / "predictions.csv").exists()
+    return Result(**vars(eval_cluster.read_run(folder)), folder=folder, classifies=classifies)
 
 
 def short(name: str) -> str:
@@ -95,11 +108,12 @@ def curves(runs: dict[str, dict[str, np.ndarray]]) -> Figure:
     return figure
 
 
-def held_out(result: Result, run: Path) -> Result:
+def held_out(result: Result) -> Result:
     """A classifier is scored only on labels that it did not train on: forget the others."""
     keep = np.arange(len(result.truth)) >= result.n_train
     if not (result.truth[keep] >= 0).any():
-        rows = read_table(run / "split.csv") if (run / "split.csv").exists() else []
+        split = result.folder / "split.csv"
+        rows = read_table(split) if split.exists() else []
         unseen = {row[0] for row in rows if row[-1] in ("val", "unlabelled", "test")}
         keep = np.array([name in unseen for name in result.names or []])
     return replace(result, truth=np.where(keep, result.truth, -1))
@@ -111,7 +125,7 @@ def paired_counts(result: Result) -> tuple[np.ndarray, list[str], list[str]]:
     if result.answers is None or not known.any():
         raise Missing("the run has no answers with held-out labels to score them against")
     truth, answers = result.truth[known], result.answers[known]
-    if result.script != "promatch":
+    if not result.classifies:
         counts, classes, clusters = eval_cluster.aligned_confusion(truth, answers)
         return counts, [result.classes[i] for i in classes], clusters.tolist()
     # A classifier names the class itself: matching would forgive it for swapping two.
@@ -132,7 +146,7 @@ def confusion(result: Result) -> Figure:
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=7)
     name_ticks(axes, answers)
     name_ticks(axes, classes, "y")
-    axes.set(xlabel="predicted class" if result.script == "promatch" else "cluster", ylabel="true class")
+    axes.set(xlabel="predicted class" if result.classifies else "cluster", ylabel="true class")
     axes.set_title(f"Accuracy {counts.trace() / counts.sum():.1%} on {counts.sum():,} images")
     return figure
 
@@ -177,15 +191,31 @@ def tsne(result: Result) -> Figure:
     return figure
 
 
+def students_errors(folder: Path, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's cluster, and the error of that cluster's student (PEC-CDC's Eq. 5)."""
+    state = checkpoints.read_checkpoint(folder)["model"] if (folder / "checkpoint.pt").exists() else {}
+    state = {name.removeprefix("pec."): t for name, t in state.items() if name.startswith("pec.")}
+    if not state:
+        raise Missing("the run has no teacher and students")
+    n_clusters, dim, narrow = state["w1"].shape
+    outputs, wide = state["teacher.3.weight"].shape
+    students, model = pec_cdc.PEC(dim, n_clusters, wide, narrow, outputs), pec_cdc.load_model(folder)
+    checkpoints.restore(students, state)
+    z = devices.infer(model.trunk.space, torch.from_numpy(features).float(), model.device)
+    cluster = devices.infer(model.head, z, model.device).argmax(1)
+    errors = devices.infer(students.errors, z, model.device).gather(1, cluster[:, None])[:, 0]
+    return cluster.numpy(), errors.numpy()
+
+
 def cluster_errors(result: Result) -> Figure:
-    if result.answers is None or result.novelty is None:
-        raise Missing("only pec_cdc.py gives a novelty score")
-    clusters = in_order(result.answers)
+    assert result.features is not None
+    cluster, errors = students_errors(result.folder, result.features)
+    clusters = np.unique(cluster)
     figure, axes = canvas(len(clusters))
-    boxes = [result.novelty[result.answers == cluster] for cluster in clusters]
+    boxes = [errors[cluster == each] for each in clusters]
     axes.boxplot(boxes, positions=range(len(boxes)), flierprops={"marker": ".", "markersize": 3, "alpha": 0.5})
-    name_ticks(axes, clusters)
-    axes.set(xlabel="cluster", ylabel="novelty", title="Prediction error by cluster")
+    name_ticks(axes, [str(each) for each in clusters])
+    axes.set(xlabel="cluster", ylabel="its student's squared error", title="Prediction error by cluster")
     return figure
 
 
@@ -194,8 +224,7 @@ def reliability(result: Result) -> Figure:
     if result.answers is None or result.confidence is None or not known.any():
         raise Missing("the run has no confidences with held-out labels to score them against")
     truth, answers, confidence = result.truth[known], result.answers[known], result.confidence[known]
-    named = result.script == "promatch"
-    correct = np.array(result.classes)[truth] == answers if named else eval_cluster.matched(truth, answers)
+    correct = np.array(result.classes)[truth] == answers if result.classifies else eval_cluster.matched(truth, answers)
     size, claimed, right = eval_cluster.reliability(confidence, correct)
     used, centres = size > 0, (np.arange(len(size)) + 0.5) / len(size)
     figure, axes = canvas()
@@ -239,8 +268,8 @@ def main(argv: Sequence[str] | None) -> None:
         if not (run / "features.npz").exists():
             print(f"skipped the other figures of {run}: it has not finished")
             continue
-        result = eval_cluster.read_run(run)
-        scored = held_out(result, run) if result.script == "promatch" else result
+        result = read_run(run)
+        scored = held_out(result) if result.classifies else result
         for draw in FIGURES:
             prefix = f"{name}_" if len(runs) > 1 else ""
             save(prefix + draw.__name__, draw, result if draw is tsne else scored)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from fewlabels import devices
+from fewlabels import devices, messages, ranks
+from fewlabels.features.encoder import Encoder
 from fewlabels.messages import BadInput
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -16,8 +17,8 @@ def take(count, rows, size, key=(0, 1), start=0):
 
 
 def pretend_rank(monkeypatch, rank, world_size):
-    monkeypatch.setattr(devices, "rank", lambda: rank)
-    monkeypatch.setattr(devices, "world_size", lambda: world_size)
+    monkeypatch.setattr(ranks, "rank", lambda: rank)
+    monkeypatch.setattr(ranks, "world_size", lambda: world_size)
 
 
 # ---------------------------------------------------------------- batches
@@ -65,9 +66,9 @@ def test_ranks_split_the_batch_that_one_process_would_get(monkeypatch):
         pretend_rank(monkeypatch, rank, 3)
         shares.append(take(20, rows, 12, start=250))
     assert torch.equal(torch.cat(shares, 1), whole)
-    devices.check_batches(12, 3)
+    ranks.check_batches(12, 3)
     with pytest.raises(BadInput, match="batch of 8 does not divide among 3"):
-        devices.check_batches(12, 8)
+        ranks.check_batches(12, 8)
 
 
 # ---------------------------------------------------------------- inference
@@ -82,10 +83,31 @@ def test_infer_equals_one_call_but_works_in_chunks(shape):
         sizes.append(len(chunk))
         return (chunk.flatten(1)[:, :3] * weight).half()
 
-    result = devices.infer(function, x, CPU)
+    result = devices.infer(function, x, CPU, footprint=max(devices.HEAD_FOOTPRINT, 32 * x[0].numel()))
     assert result.dtype == torch.float32 and not result.requires_grad
     assert torch.equal(result, x.flatten(1)[:, :3].float())
     assert sum(sizes) == len(x) and (len(sizes) > 1 or len(x) == 1)
+
+
+def test_chunks_shrink_as_the_networks_largest_activation_grows():
+    largest = {}
+    for width in (4, 64):
+        encoder, sizes = Encoder((3, 32, 32), f"cnn-6-{width}"), []
+        assert encoder.footprint == width * 32 * 32
+        encoder.register_forward_pre_hook(lambda _, inputs, sizes=sizes: sizes.append(len(inputs[0])))
+        encoder.embed(torch.zeros(100, 3, 32, 32, dtype=torch.uint8))
+        largest[width] = max(sizes)
+    assert largest == {4: 100, 64: devices.CPU_CHUNK // (64 * 32 * 32)}
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(0.01, 0), (20, 3)])
+def test_only_long_inference_shows_its_progress(seconds, lines, monkeypatch, capsys):
+    clock = itertools.count(step=seconds)
+    monkeypatch.setattr(messages, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    devices.infer(torch.neg, torch.ones(3, 1), CPU, footprint=devices.CPU_CHUNK)
+    shown = capsys.readouterr().err.splitlines()
+    assert [line.split()[1] for line in shown] == ["1/3", "2/3", "3/3"][:lines]
+    assert all(line.endswith(" left") for line in shown)
 
 
 @pytest.mark.parametrize("n", [1, 2, 4, 9, 10])
@@ -93,14 +115,14 @@ def test_ranks_share_inference_and_each_gets_the_whole_result(monkeypatch, n):
     x, parts = torch.arange(2.0 * n).view(n, 2), {}
 
     def gather(part):
-        parts[devices.rank()] = part
+        parts[ranks.rank()] = part
         return torch.cat([parts.get(rank, part) for rank in range(3)])
 
-    monkeypatch.setattr(devices, "gather", gather)
+    monkeypatch.setattr(ranks, "gather", gather)
     results = []
     for rank in [0, 1, 2] * 2:  # the first round collects each rank's part
         pretend_rank(monkeypatch, rank, 3)
-        results.append(devices.infer(torch.neg, x, CPU))
+        results.append(ranks.shared(torch.neg, x))
     assert all(torch.equal(result, -x) for result in results[3:])
     assert {len(part) for part in parts.values()} == {-(-n // 3)}
 
@@ -120,6 +142,42 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch, name):
         devices.start(name)
 
 
+def pretend_card(monkeypatch, name, capability):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_name": name,
+        "get_device_capability": capability,
+        "get_arch_list": ["sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"],
+    }
+    for question, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
+
+
+def test_a_card_that_torch_has_no_kernels_for_gets_one_line(monkeypatch, capsys):
+    pretend_card(monkeypatch, "Tesla V100", (7, 0))
+    assert devices.choose("auto") == CPU and not devices.is_gpu("auto")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "running on the CPU" in line and "no kernels for the Tesla V100 (sm_70)" in line
+    with pytest.raises(BadInput, match="no kernels for the Tesla V100"):
+        devices.choose("cuda")
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 9), (12, 1)])
+def test_a_card_that_torch_has_kernels_for_is_used(capability, monkeypatch, capsys):
+    pretend_card(monkeypatch, "a card", capability)
+    assert devices.choose("auto") == CUDA and not capsys.readouterr().out
+
+
+def test_an_apple_machine_says_that_it_runs_on_its_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert devices.choose("cpu") == CPU and not capsys.readouterr().out
+    assert devices.choose("auto") == CPU
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "CPU" in line and "Apple" in line
+
+
 def test_equal_keys_repeat_the_draws_and_others_do_not():
     def draws(keys):
         devices.seed(CPU, *keys)
@@ -133,12 +191,23 @@ def test_equal_keys_repeat_the_draws_and_others_do_not():
 @pytest.mark.parametrize(("major", "dtype"), [(7, torch.float16), (8, torch.bfloat16), (9, torch.bfloat16)])
 def test_only_cards_with_native_bf16_use_it(monkeypatch, major, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
-    assert devices.half_precision(CUDA) == dtype
+    assert devices.dtype_for("auto", CUDA) == devices.dtype_for("gpu-only", CUDA) == dtype
 
 
-def test_the_cpu_stays_in_fp32():
-    with devices.autocast(CPU):
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+@pytest.mark.parametrize(
+    ("precision", "native", "dtype"),
+    [
+        ("auto", False, torch.float32),
+        ("auto", True, torch.bfloat16),
+        ("gpu-only", True, torch.float32),
+        ("fp32", True, torch.float32),
+        ("bf16", False, torch.bfloat16),
+    ],
+)
+def test_a_cpu_stays_in_fp32_unless_it_has_bf16_instructions(precision, native, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    with devices.autocast(CPU, devices.dtype_for(precision, CPU)):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == dtype
 
 
 def test_to_device_makes_filters_channels_last():
@@ -151,12 +220,12 @@ def test_data_moves_to_the_gpu_only_if_it_leaves_half_free(monkeypatch, free, mo
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 10_000))
     data = SimpleNamespace(nbytes=400, to=lambda device: device)
     assert devices.place(data, CUDA) is (CUDA if moved else data)
-    assert devices.place(data, CPU) is data
+    assert devices.place(data, CPU) is CPU
 
 
 def test_compiling_happens_only_when_asked_for(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: "compiled")
-    assert (devices.compiled(abs, True), devices.compiled(abs, False)) == ("compiled", abs)
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: lambda x: "compiled")
+    assert [devices.replayed(abs, CPU, compiled)(-2) for compiled in (True, False)] == ["compiled", 2]
 
 
 def test_a_replayed_step_gets_numbers_as_tensors():
@@ -168,6 +237,6 @@ def test_a_replayed_step_gets_numbers_as_tensors():
 
 def test_collectives_do_nothing_in_one_process():
     x = torch.arange(4.0)
-    devices.average([x])
-    assert (devices.rank(), devices.world_size()) == (0, 1)
-    assert devices.gather(x).tolist() == [0, 1, 2, 3] and devices.from_rank_zero(lambda: "ours") == "ours"
+    ranks.average([x])
+    assert (ranks.rank(), ranks.world_size()) == (0, 1)
+    assert ranks.gather(x).tolist() == [0, 1, 2, 3] and ranks.from_rank_zero(lambda: "ours") == "ours"
