@@ -12,7 +12,15 @@ from torch.utils._pytree import tree_leaves
 from fewlabels import devices
 
 CPU, DEVICE = torch.device("cpu"), torch.device("xla", 0)  # any kind that this build of torch lacks
-TAKE_BOTH = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as", "reshape_as"}
+TAKE_BOTH = {
+    "copy_",
+    "_has_compatible_shallow_copy_type",
+    "__set__",
+    "__deepcopy__",
+    "view_as",
+    "expand_as",
+    "reshape_as",
+}
 NEED_THE_HOST = {"numpy", "__array__"}
 MAKE_FROM_HOST_DATA = {"tensor", "as_tensor", "new_tensor"}
 

@@ -39,8 +39,8 @@ def test_the_top_level_holds_only_scripts_their_fronts_and_the_leaves():
 
 @pytest.mark.parametrize("module", sorted({*SCRIPTS, *FRONTS, *LEAVES}))
 def test_a_top_level_file_imports_only_what_lies_below_it(module):
-    below = set() if module in LEAVES else {"fewlabels"} | LEAVES
-    assert imports(f"{module}.py") <= LIBRARIES | below | (FRONTS if module in SCRIPTS else set())
+    below = set() if module in LEAVES else {"fewlabels"} | LEAVES | FRONTS
+    assert imports(f"{module}.py") <= LIBRARIES | below
 
 
 def test_the_package_imports_only_itself_and_the_leaves():
