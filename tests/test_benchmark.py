@@ -5,7 +5,8 @@ import sys
 
 import benchmark
 import pytest
-from benchmark import Row, Time
+from bench.common import Row, Time
+from runs import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark forks, and reads /proc")
 
@@ -16,12 +17,16 @@ def cells(report):
 
 def test_the_report_has_a_header_and_a_table_for_each_section():
     flags = ["steps", "metrics", "--quick", "--device", "cpu", "--workers", "1", "--only", "ProMatch, digits|^nmi, 1"]
+    flags += ["--before", str(ROOT), "--precision", "fp32"]
     done = subprocess.run([sys.executable, benchmark.__file__, *flags], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"\d+ cores; \d+ torch threads, 1 DataLoader workers\. Python .*torch \d", done.stdout)
+    assert re.search(
+        r"\d+ cores; our encoders in float32; \d+ torch threads, 1 DataLoader workers\. Python .*torch \d", done.stdout
+    )
     assert re.findall(r"^## (.*)", done.stdout, re.MULTILINE) == ["steps", "metrics"]
     rows = cells(done.stdout)
-    assert [row[2] for row in rows] == ["against", "floor", "conventional", "against", "scikit-learn"]
+    against = dict.fromkeys(row[2].partition(",")[0] for row in rows)  # a recipe may come in two precisions
+    assert list(against) == ["against", "floor", "conventional", "before", "scikit-learn"]
     for _, ours, _, other, ratio in (row for row in rows if row[0] != "case"):
         assert re.match(r"[\d.,]+ m?s", ours) and re.match(r"[\d.,]+ m?s", other)
         assert re.fullmatch(r"[\d.]+×|1/[\d.]+", ratio)
@@ -43,7 +48,8 @@ def test_ratios_failures_and_missing_peers_each_get_a_line(capsys):
     ]
 
 
-def test_an_unknown_section_is_refused(monkeypatch):
+@pytest.mark.parametrize(("flags", "cause"), [("stepz", "no section stepz"), ("--before nowhere", "not a checkout")])
+def test_a_bad_flag_is_refused(flags, cause, monkeypatch):
     monkeypatch.setattr(benchmark, "options", argparse.Namespace())
-    with pytest.raises(SystemExit, match="no section stepz"):
-        benchmark.main(["stepz"])
+    with pytest.raises(SystemExit, match=cause):
+        benchmark.main(flags.split())

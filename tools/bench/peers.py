@@ -12,12 +12,14 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-import baselines
 import numpy as np
 import torch
-from baselines import CLASSES, Recipe
 from torch import Tensor, nn
 from torch.utils.data import default_collate
+
+from bench import baselines
+from bench.baselines import CLASSES, Recipe
+from fewlabels.flags import Settings
 
 # semilearn imports these for text, audio, ViTs and logging. FixMatch on a Wide ResNet calls none of them.
 UNUSED = """aim wandb torchaudio ruamel ruamel.yaml progress progress.bar skimage skimage.util timm timm.models
@@ -29,7 +31,7 @@ def installed(name: str) -> bool:
     return importlib.util.find_spec(name) is not None
 
 
-def semilearn_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace) -> Recipe:
+def semilearn_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     """semilearn's FixMatch as set for classic CIFAR-10: its transforms, WRN, `train_step`, update hook and EMA hook."""
     sys.modules.update({name: mock.MagicMock() for name in UNUSED.split()})
     from semilearn.algorithms.fixmatch import FixMatch
@@ -73,7 +75,7 @@ def semilearn_recipe(device: torch.device, images: np.ndarray, args: argparse.Na
     return Recipe(draw, train)
 
 
-def lightly_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace) -> Recipe:
+def lightly_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     """lightly's transform, head, loss and momentum update, on our ResNet. The loss is symmetric, as ours is."""
     from lightly.loss import NTXentLoss
     from lightly.models.modules import MoCoProjectionHead

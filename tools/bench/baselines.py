@@ -4,7 +4,6 @@ The networks, losses and k-means are the scripts' own, so only the recipe differ
 AdamW, which costs less.
 """
 
-import argparse
 import copy
 import random
 from collections.abc import Callable, Sequence
@@ -24,8 +23,10 @@ from torchvision import transforms as T
 import moco
 import pec_cdc
 import promatch
-import wrn
-from fewlabels.features import neighbours, pretrained
+from fewlabels.features import kmeans, pretrained
+from fewlabels.features.encoder import STATISTICS
+from fewlabels.features.trunk import Trunk
+from fewlabels.flags import Settings
 
 Transform = Callable[[Image.Image], Any]
 CLASSES = 10
@@ -111,7 +112,7 @@ def view(name: str, images: np.ndarray, flip: bool = True, min_area: float = 0.0
         "moco": [*crop, jitter, T.RandomGrayscale(0.2), T.RandomApply([blur], 0.5)],
         "strokes": [*crop, T.RandomAffine(20, (0.1, 0.1), (0.65, 1.1), 22, T.InterpolationMode.BILINEAR), blur],
     }
-    mean, std = (values[:channels] for values in wrn.STATISTICS["cifar"])
+    mean, std = (values[:channels] for values in STATISTICS["cifar"])
     return T.Compose([*stages[name], T.ToTensor(), T.Normalize(mean, std)])
 
 
@@ -137,13 +138,18 @@ def read_folder(device: torch.device, root: Path, side: int, workers: int) -> Ca
 # ---------------------------------------------------------------- steps
 
 
-def backbone(args: argparse.Namespace, images: np.ndarray, device: torch.device) -> tuple[nn.Module, int]:
+def backbone(args: Settings, images: np.ndarray, device: torch.device) -> tuple[nn.Module, int]:
     """The script's network without its channels-last and autocast wrapper, and the number of its features."""
     encoder = pretrained.encoder_for(args, (images.shape[3], *images.shape[1:3]))
     return encoder.net.to(device), encoder.dim
 
 
-def updater(args: argparse.Namespace, *modules: nn.Module) -> Callable[[Tensor], float]:
+def bare(net: nn.Module, dim: int) -> Trunk:
+    """A backbone alone, where the scripts' networks take a trunk."""
+    return Trunk(None, net, dim, pretrained=False)
+
+
+def updater(args: Settings, *modules: nn.Module) -> Callable[[Tensor], float]:
     kind = partial(torch.optim.SGD, momentum=0.9) if args.optimiser == "sgd" else torch.optim.AdamW
     optimiser = kind(
         nn.ModuleList(modules).parameters(), lr=args.lr / 10, weight_decay=vars(args).get("weight_decay", 0)
@@ -164,10 +170,10 @@ def follow(average: nn.Module, model: nn.Module) -> None:
         mine.lerp_(theirs, 0.01)
 
 
-def promatch_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace) -> Recipe:
+def promatch_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     """Where the model guesses for itself, all views share one pass, as in the published FixMatch codes."""
     encoder, dim = backbone(args, images, device)
-    net = promatch.Classifier(encoder, nn.Linear(dim, CLASSES)).to(device)
+    net = promatch.Network(bare(encoder, dim), CLASSES, args.head_bias).to(device)
     ema, update = copy.deepcopy(net).requires_grad_(False).eval(), updater(args, net)
     queues = promatch.PrototypeQueues(CLASSES, args.queue_length, dim).to(device)
     weak, strong, labelled = (view(name, images, args.flip) for name in ("weak", "strong", args.labelled_view))
@@ -198,10 +204,9 @@ def promatch_recipe(device: torch.device, images: np.ndarray, args: argparse.Nam
     return Recipe(draw, train)
 
 
-def moco_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace) -> Recipe:
+def moco_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     """Symmetric, as ours is. It is spared the shuffled groups of keys."""
-    model = moco.MoCo(args, pretrained.encoder_for(args, (images.shape[3], *images.shape[1:3])))
-    model.query[0], model.key[0] = model.query[0].net, model.key[0].net  # type: ignore[assignment]
+    model = moco.MoCo(args, bare(*backbone(args, images, device)))
     update = updater(args, model.to(device).query)
 
     def train(batch: list[Tensor], amp: Callable[[], torch.autocast]) -> None:
@@ -216,9 +221,10 @@ def moco_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespa
     return Recipe(partial(sample, images, args.batch, [view(args.view, images, args.flip, args.min_area)] * 2), train)
 
 
-def pec_cdc_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace) -> Recipe:
+def pec_cdc_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     encoder, dim = backbone(args, images, device)
-    head, pec = pec_cdc.make_head(dim, CLASSES).to(device), pec_cdc.PEC(dim, CLASSES).to(device)
+    head = pec_cdc.make_head(dim, CLASSES).to(device)
+    pec = pec_cdc.PEC(dim, CLASSES, args.teacher_width, args.student_width, args.pec_outputs).to(device)
     update = updater(args, encoder, head, pec)
     views = [view(name, images, args.flip, args.min_area) for name in ("crop", "cdc_strong")]
 
@@ -233,7 +239,7 @@ def pec_cdc_recipe(device: torch.device, images: np.ndarray, args: argparse.Name
     return Recipe(lambda: [*sample(images, args.batch, views), torch.randint(CLASSES, (args.batch,))], train)
 
 
-def cdc_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespace, size: int, share: float) -> Recipe:
+def cdc_recipe(device: torch.device, images: np.ndarray, args: Settings, size: int, share: float) -> Recipe:
     """CDC's pattern. Each batch of `size` gets three views and a k-means, and its most confident `share` is learnt."""
     encoder, dim = backbone(args, images, device)
     head, calibration = (pec_cdc.make_head(dim, CLASSES).to(device) for _ in range(2))
@@ -244,7 +250,7 @@ def cdc_recipe(device: torch.device, images: np.ndarray, args: argparse.Namespac
         with torch.no_grad(), amp():
             z, weak_z = (torch.cat([encoder.eval()(part) for part in x.split(args.batch)]) for x in (plain, weak))
             p, (confidence, cluster) = head(z).float().softmax(1), calibration(weak_z).softmax(1).max(1)
-        mini_cluster = neighbours.kmeans(z.float(), args.mini_clusters * size // 1000, rounds=5, careful=False)
+        mini_cluster = kmeans.kmeans(z.float(), args.mini_clusters * size // 1000, rounds=5, careful=False)
         for rows in confidence.topk(max(2, round(share * size))).indices.tensor_split(
             max(1, round(share * size / args.batch))
         ):
