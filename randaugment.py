@@ -140,7 +140,8 @@ def warp(
     for settings in (columns, rows):
         a, b, c = (s.view(-1, 1, 1) if isinstance(s, Tensor) else s for s in settings)
         source.append((a * u + c) + b * v)
-    return F.grid_sample(x, torch.stack(source, 3), mode=mode, padding_mode=fill, align_corners=False)
+    grid = torch.stack(source, 1).permute(0, 2, 3, 1)  # stacking along the last dimension takes 20 times as long
+    return F.grid_sample(x, grid, mode=mode, padding_mode=fill, align_corners=False)
 
 
 def affine(
@@ -163,8 +164,9 @@ def erase(x: Tensor, height: Tensor, width: Tensor, fill: float) -> Tensor:
     inside = []
     for side, extent in zip(x.shape[2:], (height, width), strict=True):
         offset = torch.arange(side, device=x.device) - (uniform(x, 0, side) - extent / 2).floor()[:, None]
-        inside.append((offset >= 0) & (offset < extent.floor()[:, None]))
-    return x.masked_fill(inside[0][:, None, :, None] & inside[1][:, None, None, :], fill)
+        inside.append(((offset >= 0) & (offset < extent.floor()[:, None])).to(x.dtype))
+    box = inside[0][:, None, :, None] * inside[1][:, None, None, :]  # as numbers: a CPU is slow with masks
+    return torch.lerp(x, x.new_full((), fill), box)
 
 
 def rand_augment(x: Tensor, rounds: int, p_half: bool, reach: float) -> Tensor:

@@ -17,6 +17,7 @@ NAMES = ("sgd", "adamw", "muon")
 MOMENTUM = 0.9
 ADAM = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
 NEWTON_SCHULZ, NEWTON_SCHULZ_ROUNDS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al. 2024
+SMALL_FILTER = 2**15  # weights. Below this, a CPU orthogonalises faster in fp32 than in bf16
 ADAMW_UPDATE_SIZE = 0.2  # Muon's update is scaled to this, so that one rate serves both (Liu et al. 2025)
 
 Rates = Sequence[tuple[nn.Module, float]]
@@ -67,7 +68,8 @@ class Rules:
         else:  # an overflow must not reach the momentum either
             momentum.lerp_(gradient.nan_to_num_(0, 0, 0), (1 - MOMENTUM) * (self.found_inf == 0))
         matrix = gradient.lerp_(momentum, MOMENTUM).permute(0, 2, 3, 1)
-        update = orthogonalise(matrix.flatten(1), self.dtype)
+        is_small = matrix.is_cpu and matrix.numel() < SMALL_FILTER
+        update = orthogonalise(matrix.flatten(1), torch.float32 if is_small else self.dtype)
         matrix.copy_(update.unflatten(1, matrix.shape[1:])).mul_(ADAMW_UPDATE_SIZE * math.sqrt(max(update.shape)))
 
     @torch.no_grad()

@@ -97,6 +97,15 @@ def test_the_spec_builds_the_same_network():
     assert torch.equal(again(x), encoder(x))
 
 
+def test_the_digest_follows_the_weights_and_the_layers():
+    encoder = Encoder(SHAPE, "cnn-6-4")
+    digests = [encoder.digest(), encoder.digest()]
+    encoder.net[0].shrink[1] = nn.AvgPool2d(2)
+    digests.append(encoder.digest())
+    next(encoder.parameters()).data += 1
+    assert digests[0] == digests[1] and len({*digests, encoder.digest()}) == 3
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_embed_uses_eval_mode_and_changes_nothing(training):
     encoder, images = Encoder(SHAPE, "cnn-6-4").train(training), torch.randint(256, (5, 3, 8, 8), dtype=torch.uint8)

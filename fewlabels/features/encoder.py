@@ -111,7 +111,8 @@ class Encoder(nn.Module):
 
     def digest(self) -> bytes:
         """Encoders with the same digest give the same features."""
-        digest = hashlib.sha256(json.dumps([self.spec, self.dim, self.device.type, str(self.dtype)]).encode())
+        layers = [type(module).__name__ for module in self.net.modules()]  # a copied script may build other ones
+        digest = hashlib.sha256(json.dumps([self.spec, layers, self.dim, self.device.type, str(self.dtype)]).encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.digest()
