@@ -8,6 +8,7 @@ from pretend_gpu import DEVICE, Misplaced, pretend_gpu
 from runs import SCRIPTS, first_step
 
 import pec_cdc
+from fewlabels import devices
 from fewlabels.optimisers import Optimiser
 
 FROZEN = "--preset frozen --weights none"
@@ -97,3 +98,14 @@ def test_the_views_and_losses_compile_to_one_graph_that_gives_the_same_step(scri
     # The first graph runs from the images to the loss. Only the optimiser's step and what follows it lie beyond.
     assert "cross_entropy" in graphs[0] or "logaddexp" in graphs[0]
     assert not any(word in graph for graph in graphs[1:] for word in ("rand", "conv2d", "linear", "log_softmax"))
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_nothing_is_left_to_compile_when_the_graph_is_captured(script, bars, tmp_path):
+    update, inputs = first_step(script, bars, tmp_path, "--precision", "fp16")
+    torch.compiler.reset()
+    step = torch.compile(update, dynamic=False, backend="eager")
+    for _ in range(devices.WARM_UP_STEPS):
+        step(*inputs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert all(value.isfinite() for value in step(*inputs).values())

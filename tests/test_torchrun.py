@@ -18,6 +18,7 @@ from PIL import Image, ImageFile
 from runs import ROOT, SCRIPTS, assert_same_weights, before_step, flags, rows, untimed_metrics, weights
 
 from fewlabels import devices, label_split, run_folder
+from fewlabels.ranks import waiting_room
 
 CASES = {  # script, flags
     "promatch": ("promatch", ""),
@@ -30,7 +31,7 @@ ANSWERS = {"promatch": "predictions.csv", "pec_cdc": "assignments.csv"}
 
 def record(script, argv, stop_at=None):
     """Run a command on this rank. With `stop_at`, rank 1 alone gets SIGTERM in that step."""
-    seen = {"status": 0, "batches": [], "written": [], "decoded": []}
+    seen = {"status": 0, "batches": [], "written": [], "decoded": [], "patient": []}
     steps, batches, draw, replace = run_folder.Run.steps, devices.batches, label_split.draw, os.replace
 
     def watched_steps(run, *args, **kwargs):
@@ -57,6 +58,10 @@ def record(script, argv, stop_at=None):
         seen["decoded"].append(image.size)
         return load(image)
 
+    def watched_barrier(group=None, barrier=dist.barrier):
+        seen["patient"].append(group is waiting_room())
+        barrier(group)
+
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as said:
         patch.setattr(run_folder.Run, "steps", watched_steps)
@@ -64,6 +69,7 @@ def record(script, argv, stop_at=None):
         patch.setattr(label_split, "draw", watched_draw)
         patch.setattr(os, "replace", watched_replace)
         patch.setattr(ImageFile.ImageFile, "load", watched_load)
+        patch.setattr(dist, "barrier", watched_barrier)
         try:
             SCRIPTS[script].main(argv)
         except SystemExit as stop:
@@ -177,6 +183,11 @@ def test_only_one_rank_decodes_a_folder(ranks):
     first, second = (rank["photos", "whole"] for rank in ranks)
     assert first["status"] == second["status"] == 0
     assert len(first["decoded"]) >= 20 and not second["decoded"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ranks_wait_for_the_reading_and_the_answers_where_nccl_cannot_time_out(case, ranks):
+    assert [rank[case, "whole"]["patient"] for rank in ranks] == [[True] * 3] * 2
 
 
 def test_a_rank_that_fails_ends_the_whole_launch(folder):
