@@ -1,15 +1,25 @@
 """Folders that the commands make. Each holds a marker, so that its pictures are never read as data."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 
+from fewlabels.csv_files import atomic
 from fewlabels.messages import BadInput
 
 MARKER = ".fewlabels"
+SOURCE = "source.json"  # in the folder of --predict, which has no config.json
 
 
 def mark(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
+
+
+def note_source(folder: Path, settings: Mapping[str, object]) -> None:
+    """Record how the images were read, so that `audit` and `sort` find them again."""
+    with atomic(folder / SOURCE) as file:
+        file.write(json.dumps(settings, indent=2).encode())
 
 
 def check_unused(folder: Path) -> None:

@@ -5,12 +5,12 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from fewlabels.__main__ import CLASSIFIER
 from fewlabels.csv_files import printable
 from fewlabels.flags import Settings, spelt
 from fewlabels.run_folder import PATHS, absolute
 
 LABELS, CHECKED = "labels.csv", "checked.csv"  # what Save gives: on a run's page, and on an audit's
-CLASSIFIER = "promatch"  # what trains on the labels, unless they come from the page of another classifier's run
 # Typed once, these hold for the next round too, which then finds the features in the cache.
 CARRIED = ("data_dir", "image_size", "encoder", "weights", "stem", "stats", "encoder_size", "precision", "freeze")
 SHARED_PRESETS = ("frozen", "fine-tune")

@@ -1,4 +1,4 @@
-// A picture is its thumbnail at once, and then the image's own file over it where that is sharper.
+// A picture is its thumbnail at once, and then the image's own file in its place if the browser finds that.
 
 const THUMBNAILS = JSON.parse(byId("thumbnails").textContent) ?? { strips: [], order: [] };
 const SETTLE_MS = 120; // a tile that scrolls past sooner never opens its file
@@ -44,7 +44,7 @@ async function fill(box, row, wait) {
   const small = await thumbnail(row);
   if (small) box.replaceChildren(small);
   await new Promise((resolve) => setTimeout(resolve, wait));
-  if (!box.isConnected || small?.width >= box.clientWidth * devicePixelRatio) return;
+  if (!box.isConnected) return;
   const file = await firstImage(fileAddresses(row));
   await file?.decode().catch(() => {}); // a huge file may refuse this, and still be drawn
   if (file || !small) box.replaceChildren(file ?? element("span", {}, TABLE.names[row]));

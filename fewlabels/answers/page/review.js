@@ -208,11 +208,15 @@ function retrace(step) {
   grid.reveal(rows[0]);
 }
 
+function download(name, csv) {
+  element("a", { href: URL.createObjectURL(new Blob([csv], { type: "text/csv" })), download: name }).click();
+}
+
 function save() {
   document.activeElement.blur(); // a name that is still being typed counts
   state.savedCsv = work.csv();
-  const href = URL.createObjectURL(new Blob([state.savedCsv], { type: "text/csv" }));
-  element("a", { href, download: TABLE.saveAs }).click();
+  download(TABLE.saveAs, state.savedCsv);
+  byId("names-note").hidden = !work.clusterNames.size;
   byId("saved-title").textContent = `Saved ${counted(work.labelled().length, "label")}`;
   byId("saved").showModal();
 }
@@ -290,6 +294,7 @@ byId("search").oninput = () => openView(state.view);
 byId("undo").onclick = () => retrace(work.undo());
 byId("redo").onclick = () => retrace(work.redo());
 byId("save").onclick = save;
+byId("save-names").onclick = () => download("cluster-names.csv", work.clusterNamesCsv(CLUSTERS));
 byId("accept").onclick = accept;
 byId("unlabel").onclick = () => label("");
 byId("deselect").onclick = () => select([]);

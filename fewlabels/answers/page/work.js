@@ -15,6 +15,8 @@ function csvCell(text) {
   return /[",;\t\r\n]/.test(safe) ? `"${safe.replaceAll('"', '""')}"` : safe;
 }
 
+const csvText = (rows) => rows.map((cells) => `${cells.map(csvCell).join(",")}\r\n`).join("");
+
 class Work {
   key = `fewlabels ${TABLE.id}`;
   steps = [];
@@ -111,8 +113,12 @@ class Work {
   }
 
   csv() {
-    const lines = this.labelled().map((row) => `${csvCell(TABLE.names[row])},${csvCell(this.label(row))}`);
-    return ["image,label", ...lines, ""].join("\r\n");
+    return csvText([["image", "label"], ...this.labelled().map((row) => [TABLE.names[row], this.label(row)])]);
+  }
+
+  clusterNamesCsv(clusters) {
+    const rows = clusters.map((cluster) => [String(cluster), this.clusterNames.get(cluster) ?? ""]);
+    return csvText([["cluster", "label"], ...rows]);
   }
 }
 

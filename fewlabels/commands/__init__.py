@@ -1,0 +1,1 @@
+"""The commands of `python -m fewlabels`, which holds their flags. Each module has a `run(args)`."""
