@@ -27,7 +27,7 @@ def flag(name: str, value: object) -> list[object]:
         return [spelt(name if value else f"no_{name}")]
     value = absolute(name, value) if name in PATHS else value
     if isinstance(value, list):
-        return [spelt(name), *value]
+        return [word for each in value for word in (spelt(name), each)]
     return [spelt(name), value]
 
 

@@ -75,6 +75,13 @@ def by_prominence(table: Mapping[str, Any], n: int) -> Tensor:
     return rank.argsort(stable=True)
 
 
+def take(pictures: Tensor, rows: Tensor) -> Tensor:
+    if not isinstance(pictures, Tensor):
+        return pictures[rows]
+    pixels = pictures.permute(0, 2, 3, 1).numpy()  # numpy picks rows of bytes five times as fast as torch
+    return torch.from_numpy(pixels[rows.numpy()]).permute(0, 3, 1, 2)
+
+
 def strips(pictures: Tensor, rows: Tensor, side: int) -> Iterator[tuple[int, bytes]]:
     """JPEGs of these rows, none wider or higher than `side`, each with the number that it holds."""
     height, width = pictures.shape[2:]
@@ -83,10 +90,9 @@ def strips(pictures: Tensor, rows: Tensor, side: int) -> Iterator[tuple[int, byt
     is_glyph = max(size) <= GLYPH_SIDE
     # Colour at half the resolution would run from one thumbnail into the next, unless they fill JPEG's blocks.
     subsampling = "4:4:4" if is_glyph or size[0] % 16 else "4:2:0"
-    pixels = pictures.permute(0, 2, 3, 1).numpy()  # numpy picks rows of bytes five times as fast as torch
     count = min(STRIP_PIXELS // math.prod(size), STRIP_HEIGHT // size[0])
     for start in range(0, len(rows), count):
-        tiles = torch.from_numpy(pixels[rows[start : start + count].numpy()]).permute(0, 3, 1, 2)
+        tiles = take(pictures, rows[start : start + count])
         if scale < 1:
             tiles = F.interpolate(tiles, size, mode="bilinear", antialias=True)
         column = tiles.permute(0, 2, 3, 1).flatten(0, 1).squeeze(2).numpy()
