@@ -12,17 +12,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fewlabels.csv_files import read_table, write_csv
 from fewlabels.messages import BadInput, command
-from fewlabels.reading.label_files import FILE_NAME, name_finder, read_labels
+from fewlabels.reading import arrays, datasets
+from fewlabels.reading.folders import ANSWER_FILES
+from fewlabels.reading.image_names import Finder, is_file_name
+from fewlabels.reading.label_columns import Columns
+from fewlabels.reading.listing import Listing
 
 ECE_BINS = 15
 MAX_GROUPS = 10_000  # clusters or classes: the confusion matrix is dense
 SILHOUETTE_IMAGES = 20_000  # the command samples beyond this, since the work grows with the square
-ANSWER_FILES = {"promatch": "predictions.csv", "pec_cdc": "assignments.csv", "moco": ""}
+NEWEST_FORMAT = 2  # of a run's folder
 HEADINGS = {  # the earliest name in each list wins
     "image": ["image", "image_path", "image_name", "filename", "file_name", "file", "path", "image_id", "name", "id"],
     "cluster": ["cluster", "cluster_id", "assignment", "prediction", "predicted", "pred", "group", "label", "class"],
@@ -257,9 +262,9 @@ def linear_probe(train_x: np.ndarray, train_y: np.ndarray, test_x: np.ndarray, t
 class Result:
     """What a run, or somebody's CSV, says about each image. A field is None where the source has no such thing."""
 
-    script: str = ""
     names: list[str] | None = None
     answers: np.ndarray | None = None  # the cluster or predicted class, as text
+    named: bool = False  # the answers are meant as the names of classes
     confidence: np.ndarray | None = None
     novelty: np.ndarray | None = None
     features: np.ndarray | None = None
@@ -283,11 +288,11 @@ def numbers(cells: list[str], what: str, low: float, high: float, path: Path) ->
 def read_answers(path: Path) -> Result:
     """Read image, cluster and perhaps confidence and novelty: by their headings, or else in that order."""
     rows = read_table(path)
-    while rows and sum(map(bool, rows[0])) < 2 and not FILE_NAME.search(rows[0][0]):
+    while rows and sum(map(bool, rows[0])) < 2 and not is_file_name(rows[0][0]):
         del rows[0]  # a title
     header = [cell.lower().replace(" ", "_") for cell in rows[0]] if rows else []
     place = {what: header.index(n) for what, known in HEADINGS.items() for n in reversed(known) if n in header}
-    if len(place) > 1 or (place and not any(map(FILE_NAME.search, header))):
+    if len(place) > 1 or (place and not any(map(is_file_name, header))):
         del rows[0]
     else:
         place = dict(zip(HEADINGS, range(len(header)), strict=False))
@@ -304,6 +309,9 @@ def read_answers(path: Path) -> Result:
     if times > 1:
         raise BadInput(f"{path} lists {name!r} {times} times")
     result = Result(names=cells["image"], answers=np.array(cells["cluster"]), truth=np.full(len(rows), -1))
+    # Under any other heading, numbers are taken for clusters, which match the classes 0 to 9 only by chance.
+    is_headed = header[place["cluster"]] in ("label", "class", "prediction", "predicted", "pred")
+    result.named = is_headed or not all(cell.lstrip("-").isdigit() for cell in cells["cluster"])
     if any(cells.get("confidence", [])):
         result.confidence = numbers(cells["confidence"], "confidence", 0, 1, path)
     if any(cells.get("novelty", [])):
@@ -311,64 +319,76 @@ def read_answers(path: Path) -> Result:
     return result
 
 
-def read_script(run: Path) -> str:
-    """Which script made this run."""
+def check_run(run: Path) -> None:
     try:
         config = json.loads((run / "config.json").read_bytes())
-        if config["format"] <= 2 and config["script"] in ANSWER_FILES:
-            return config["script"]
+        if config["format"] <= NEWEST_FORMAT and config["script"]:
+            return
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         pass
     raise BadInput(f"{run} is not a run's folder: it has no config.json that this version can read")
 
 
-def read_run(run: Path) -> Result:
-    import image_data  # here, because it imports torch
+def with_truth(result: Result, labels: list[str], classes: list[str]) -> Result:
+    number = {label: i for i, label in enumerate(classes)} | {"": -1}
+    return replace(result, truth=np.array([number[label] for label in labels]), classes=classes)
 
-    script = read_script(run)
+
+def read_run(run: Path) -> Result:
+    """Its kind is told by its answers: predictions.csv, assignments.csv, or none if it only trained an encoder."""
+    check_run(run)
     if not (run / "features.npz").exists():
         raise BadInput(f"{run} has no features.npz: let the run finish, or carry it on with --resume")
-    data = image_data.load(str(run / "features.npz"))
-    features = np.concatenate([data.train.x.numpy(), data.test.x.numpy()])
-    truth = np.concatenate([data.train.y.numpy(), data.test.y.numpy()])
-    result = read_answers(run / ANSWER_FILES[script]) if ANSWER_FILES[script] else Result()
-    if result.names and len(result.names) != len(truth):
-        raise BadInput(f"{run}: {ANSWER_FILES[script]} has {len(result.names)} images, features.npz {len(truth)}")
-    return replace(
-        result, script=script, features=features, n_train=len(data.train.y), truth=truth, classes=data.classes
-    )
+    table = arrays.list_arrays(run / "features.npz", frozenset())
+    result = Result(names=table.names)
+    if path := next((run / name for name in ANSWER_FILES if (run / name).exists()), None):
+        result = replace(read_answers(path), named=path.name == "predictions.csv")
+        assert result.names is not None
+        if len(result.names) != len(table.names):
+            raise BadInput(f"{run}: {path.name} has {len(result.names)} images, features.npz {len(table.names)}")
+        if set(result.names) == set(table.names):  # somebody may have sorted the file; format 1 has no names to tell
+            row_of = {name: row for row, name in enumerate(result.names)}
+            order = [row_of[name] for name in table.names]
+            columns: dict[str, Any] = {k: v[order] for k, v in vars(result).items() if isinstance(v, np.ndarray)}
+            result = replace(result, names=table.names, **columns)
+    result = replace(result, features=table.rows, n_train=table.held_out.count(False))
+    return with_truth(result, table.labels, table.ordered_classes())
 
 
-def dataset_labels(dataset: str, data_dir: Path, names: list[str]) -> dict[int, str]:
-    """Index into `names` -> its label in a folder of classes, an .npz file or a benchmark."""
-    import image_data
-
-    if not (image_data.is_benchmark(dataset) or Path(dataset).exists()):
+def dataset_labels(dataset: str, data_dir: Path, names: list[str]) -> list[str]:
+    """Each image's label, or "", in a folder of classes, an .npz file or a benchmark."""
+    if not (datasets.is_benchmark(dataset) or Path(dataset).exists()):
         raise BadInput(f"--labels {dataset} is no file, folder or benchmark")
-    data = image_data.load(dataset, data_dir)
-    truth = data.train.y.tolist() + data.test.y.tolist()
-    find = name_finder(data.train.names + data.test.names, Path(dataset).absolute().name)
+    truth = datasets.list_datasets(dataset, data_dir)
+    find = Finder(truth.names, datasets.folder_name(dataset))
     rows: dict[int, int] = {}
     for i, name in enumerate(names):
-        if len(found := find(name)) != 1 or rows.setdefault(found[0], i) != i:
+        if len(found := find(name).rows) != 1 or rows.setdefault(found[0], i) != i:
             raise BadInput(f"{name!r} must be one image of {dataset}, named once; it matches {len(found)}")
-    if len(rows) < len(truth):
-        print(f"note: {len(truth) - len(rows):,} images of {dataset} have no cluster", file=sys.stderr)
-    return {i: data.classes[truth[row]] for row, i in rows.items() if truth[row] >= 0}
+    if len(rows) < len(truth.names):
+        print(f"note: {len(truth.names) - len(rows):,} images of {dataset} have no cluster", file=sys.stderr)
+    return [truth.labels[row] for row in rows]
 
 
-def with_labels(result: Result, source: str, data_dir: Path) -> Result:
-    """The same result, with the truth taken from a label file or a data set."""
-    if result.names is None:
-        raise BadInput("--labels needs image names, and a moco.py run stores none")
-    is_table = Path(source).is_file() and not source.lower().endswith(".npz")
-    labels = read_labels(Path(source), result.names) if is_table else dataset_labels(source, data_dir, result.names)
-    if not labels:
-        raise BadInput(f"{source} labels none of the images")
-    classes, truth = np.unique(list(labels.values()), return_inverse=True)
-    result = replace(result, truth=np.full(len(result.names), -1), classes=classes.tolist())
-    result.truth[list(labels)] = truth
-    return result
+def with_labels(result: Result, sources: list[str], data_dir: Path, columns: Columns) -> Result:
+    """The same result, with the truth taken from label files or from a data set."""
+    assert result.names is not None
+    files = [Path(source) for source in sources if Path(source).is_file() and not source.lower().endswith(".npz")]
+    if len(files) == len(sources):
+        blank = Listing(result.names, [False] * len(result.names), [""] * len(result.names), rows=result.features)
+        listing = datasets.relabelled(blank, files, "", columns)
+        if listing.labels_are_answers:
+            print(
+                "note: these labels are a model's answers, so the scores are agreement, not accuracy", file=sys.stderr
+            )
+        labels = listing.labels
+    elif len(sources) > 1 or any(columns):
+        raise BadInput("--labels can be repeated, and its columns chosen, only for label files that exist")
+    else:
+        labels = dataset_labels(sources[0], data_dir, result.names)
+    if not any(labels):
+        raise BadInput(f"{' with '.join(sources)} labels none of the images")
+    return with_truth(result, labels, sorted(set(labels) - {""}))
 
 
 def aligned_confusion(truth: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -380,7 +400,7 @@ def aligned_confusion(truth: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarr
 
 def feature_scores(result: Result, x: np.ndarray) -> dict[str, float]:
     found, y, shuffled = {}, result.truth, np.random.default_rng(0).permutation(len(x))
-    if result.script == "pec_cdc" and result.answers is not None:
+    if result.answers is not None and not result.named:
         sample = shuffled[:SILHOUETTE_IMAGES]
         if len(sample) < len(x):
             print(f"note: silhouette is that of {len(sample):,} random images", file=sys.stderr)
@@ -398,22 +418,33 @@ def feature_scores(result: Result, x: np.ndarray) -> dict[str, float]:
 def main(argv: Sequence[str] | None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="a run's folder, or a CSV of image,cluster[,confidence]")
-    parser.add_argument("--labels", help="the truth: a CSV of image,label, or anything that --dataset takes")
+    parser.add_argument("--labels", action="append", help="the truth: CSVs of image,label, or a data set")
+    parser.add_argument(
+        "--image-column", metavar="HEADING|N", help="the label file's column of images, if two could be"
+    )
+    parser.add_argument("--label-column", metavar="HEADING|N", help="likewise, its column of labels")
     parser.add_argument("--data-dir", type=Path, default="data", help="where a benchmark named by --labels is kept")
     parser.add_argument("--confusion", type=Path, metavar="FILE.csv", help="write the confusion matrix to a new file")
     args = parser.parse_args(argv)
     if args.confusion and args.confusion.exists():
         raise BadInput(f"{args.confusion} exists already: give --confusion a new file")
     result = read_run(args.source) if args.source.is_dir() else read_answers(args.source)
+    columns = Columns(args.image_column, args.label_column)
     if args.labels:
-        result = with_labels(result, args.labels, args.data_dir)
+        result = with_labels(result, args.labels, args.data_dir, columns)
+    elif any(columns):
+        raise BadInput("--image-column and --label-column choose among the columns of --labels, which is not given")
     found, known = {}, result.truth >= 0
-    if result.script != "promatch" and result.answers is not None and known.any():
+    is_classifier_run = result.named and args.source.is_dir()  # it trained on some of these labels
+    if result.answers is not None and known.any() and not is_classifier_run:
         if max(len(set(result.answers.tolist())), len(result.classes)) > MAX_GROUPS:
             raise BadInput(f"there are more than {MAX_GROUPS:,} clusters or classes: are the columns the right ones?")
         if not known.all():
             print(f"note: scoring the {known.sum():,} of {len(known):,} images that have a label", file=sys.stderr)
         found = scores(result.truth, codes(result.answers), result.confidence)
+        if result.named and set(result.answers.tolist()) & set(result.classes):
+            by_name = np.mean(np.array(result.classes)[result.truth[known]] == result.answers[known])
+            found = {"acc": found["acc"], "accuracy_by_name": float(by_name)} | found
         if args.confusion:
             counts, classes, clusters = aligned_confusion(result.truth[known], result.answers[known])
             rows = [[result.classes[i], *row] for i, row in zip(classes, counts.tolist(), strict=True)]

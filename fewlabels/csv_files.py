@@ -66,6 +66,8 @@ def read_table(path: Path) -> list[list[str]]:
     try:
         # The comma loses a tie, because names, labels and decimals hold commas far more often than the others.
         delimiter = max("\t;,", key=lambda d: (filled_rows(d), d in text))
+        if delimiter not in text:
+            delimiter = " "  # as R's write.table and many lists of training files have it
         *rows, end = parse(text + "\nend", delimiter)
     except csv.Error as error:
         raise BadInput(f"{path} cannot be read as CSV; look for a quotation mark left open ({error})") from None

@@ -253,7 +253,7 @@ def test_runs_are_scored(score, n_test):
     ("name", "text", "message"),
     [
         ("config.json", "{", "not a run's folder"),
-        ("config.json", '{"script": "pec_cdc", "format": 2}', "not a run's folder"),
+        ("config.json", '{"script": "pec_cdc", "format": 3}', "not a run's folder"),
         ("features.npz", None, "let the run finish"),
         ("features.npz", "PK\x03\x04 cut short", "features.npz"),
         ("assignments.csv", "image,cluster\na.png,0\n", "has 1 images"),

@@ -12,7 +12,9 @@ from PIL import Image
 from torchvision import datasets
 
 from fewlabels.messages import BadInput
-from fewlabels.reading.sources import CIFAR20, is_benchmark, load
+from fewlabels.reading import arrays, listing
+from fewlabels.reading.benchmarks import CIFAR20
+from fewlabels.reading.sources import is_benchmark, kind, load, may_flip
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
 TABLE = np.random.default_rng(0).normal(size=(6, 5))
@@ -28,7 +30,7 @@ def offline_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def folder(names, root="photos", size=(12, 8)):
+def folder(names, root="photos", size=(8, 8)):
     for name in names.split() if isinstance(names, str) else names:
         path = Path(root, name)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +81,7 @@ def test_layouts(names, train, test):
     for split in data.train, data.test:
         for name, x in zip(split.names, split.x, strict=True):
             with Image.open(Path("photos", name)) as image:
-                assert np.array_equal(x.permute(1, 2, 0), np.asarray(image)[:, 2:10])
+                assert np.array_equal(x.permute(1, 2, 0), image)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +105,8 @@ def test_a_label_file_replaces_the_folders_labels(capsys):
     assert "skipped 1 unreadable: 'a/0.png'" in capsys.readouterr().err
 
     Path("labels.csv").write_text("other.png,9\n")
-    assert load("photos", labels="labels.csv", shape=(3, 8, 8)).classes == []
-    assert "without labels" in capsys.readouterr().err
+    with pytest.raises(BadInput, match="names none of the images"):
+        load("photos", labels="labels.csv", shape=(3, 8, 8))
 
 
 def test_the_fingerprint_follows_the_content():
@@ -112,7 +114,7 @@ def test_the_fingerprint_follows_the_content():
     assert load(shutil.copytree("photos", "copy", copy_function=shutil.copy)).fingerprint == first
     Path("labels.csv").write_text("1.png,b\n2.png,a\n")
     assert load("photos", labels="labels.csv").fingerprint != first
-    shutil.copy("photos/a/1.png", "photos/b/2.png")
+    Image.new("RGB", (8, 8)).save("photos/b/2.png")
     assert load("photos").fingerprint != first
     assert load(npz(train_x=IMAGES)).fingerprint != load(npz(train_x=IMAGES[::-1])).fingerprint
 
@@ -161,6 +163,9 @@ def test_embeddings_and_kinds():
         ({"train_y": np.array([[255], [7], [7]], np.uint8)}, ["7", "255"], [1, 0, 0]),
         ({"train_y": [1.0, np.nan, 0.0]}, ["0", "1"], [1, -1, 0]),
         ({"train_y": [True, False, True]}, ["0", "1"], [1, 0, 1]),
+        ({"train_y": [[0, 1], [0, 0], [1, 0]]}, ["0", "1"], [1, -1, 0]),
+        ({"train_y": ["dog", "nan", "NA"]}, ["dog"], [0, -1, -1]),
+        ({"train_y": ["EU", "nan", "NA"], "classes": ["NA", "EU"]}, ["NA", "EU"], [1, -1, 0]),
         ({"train_y": ["dog", "", "cat"]}, ["cat", "dog"], [1, -1, 0]),
         ({"train_y": [b"dog", b"-1", b"cat"], "classes": ["dog", "cat"]}, ["dog", "cat"], [0, -1, 1]),
         ({"train_y": [2, -1, 0], "classes": ["z", "y", "x"]}, ["z", "y", "x"], [2, -1, 0]),
@@ -175,13 +180,19 @@ def test_npz_labels(arrays, classes, y):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"train_x": IMAGES / 255}, "float64 of shape"),
-        ({"train_x": IMAGES.transpose(0, 3, 1, 2)}, "N×H×W×3"),
+        ({"train_x": IMAGES.astype(complex)}, "complex128 of shape"),
+        ({"train_x": IMAGES[..., :2]}, "1, 3 or 4 channels"),
+        ({"train_x": IMAGES * np.nan}, "NaN or infinity in 6"),
+        ({"test_x": IMAGES / 255}, "save them alike"),
+        ({"y_train": [0] * 6, "labels": [1] * 6}, "has both y_train and labels"),
+        ({"train_names": ["a"]}, "6 rows to name"),
+        ({"train_names": list("abcdee")}, "two images named 'e'"),
+        ({"train_y": ["cat"] * 6, "test_x": 255 - IMAGES, "test_y": ["cats"] * 6}, "only the held-out .* 'cats'"),
         ({"train_x": IMAGES[:0]}, "empty"),
         ({"train_x": np.where(np.arange(6)[:, None] == 4, np.nan, TABLE)}, "NaN or infinity in 1 .* row 4"),
         ({"test_x": IMAGES[:, :8]}, "test_x has"),
         ({"test_y": [0]}, "each of 0 rows"),
-        ({"train_y": np.eye(6)}, "each of 6 rows"),
+        ({"train_y": np.ones((6, 2))}, "must be one-hot"),
         ({"train_y": [0.5] * 6}, "whole numbers"),
         ({"train_y": [-2] * 6}, "whole numbers"),
         ({"train_y": [2] * 6, "classes": ["a", "b"]}, "only 0 to 1"),
@@ -196,10 +207,131 @@ def test_bad_arrays(arrays, message):
 
 
 def test_a_misnamed_array_is_pointed_out(capsys):
-    load(npz(train_x=IMAGES, y_train=[0] * 6))
-    assert "ignoring 'y_train'" in capsys.readouterr().err
-    with pytest.raises(BadInput, match="no array named train_x; it holds 'x_train'"):
-        load(npz(x_train=IMAGES))
+    load(npz(train_x=IMAGES, answers=[0] * 6))
+    assert "ignoring 'answers'" in capsys.readouterr().err
+    with pytest.raises(BadInput, match="no array named train_x; it holds 'stuff'"):
+        load(npz(stuff=IMAGES))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "x_train y_train x_test y_test",
+        "X_train Y_train X_val Y_val",
+        "train_images train_labels test_images test_labels",
+    ],
+)
+def test_other_libraries_key_names(keys):
+    data = load(npz(**dict(zip(keys.split(), [IMAGES[:4], [[0], [1], [0], [1]], IMAGES[4:], [1, 0]], strict=True))))
+    assert np.array_equal(data.all.x.permute(0, 2, 3, 1), IMAGES)
+    assert (data.train.y.tolist(), data.test.y.tolist()) == ([0, 1, 0, 1], [1, 0])
+
+
+def test_validation_and_test_arrays_are_both_held_out():
+    data = load(npz(train_images=IMAGES[:3], val_images=IMAGES[3:5], test_images=IMAGES[5:]))
+    assert data.test.names == ["val/0", "val/1", "test/0"]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda x: x.transpose(0, 3, 1, 2),
+        lambda x: (x.transpose(0, 3, 1, 2) / 255).astype("f2"),
+        lambda x: x.astype("f4"),
+        lambda x: x.astype("i8"),
+        lambda x: x / 127.5 - 1,
+        lambda x: (x / 255 * 4095).round().astype(">u2"),
+        lambda x: np.concatenate([x, np.full_like(x[..., :1], 255)], 3),
+        np.asfortranarray,
+    ],
+)
+def test_any_type_and_order_of_channels_gives_the_same_pixels(spell):
+    np.save("a.npy", spell(IMAGES))
+    data = load("a.npy")
+    assert np.array_equal(data.all.x.permute(0, 2, 3, 1), IMAGES)
+    np.save("one.npy", spell(IMAGES // 2 + 64)[:1])  # on its own it would get another scale
+    assert np.array_equal(load("one.npy", shape=data.shape).all.x.permute(0, 2, 3, 1), IMAGES[:1] // 2 + 64)
+
+
+def test_a_bare_array_takes_bare_labels():
+    np.save("x.npy", TABLE)
+    np.save("y.npy", [1, 0, -1, 1, 0, 0])
+    assert load("x.npy", labels="y.npy").all.y.tolist() == [1, 0, -1, 1, 0, 0]
+
+
+def test_the_kind_is_told_from_the_header():
+    np.save("table.npy", TABLE)
+    np.save("glyphs.npy", IMAGES[:, None, :, :, 0] / 255)
+    found = [kind(name) for name in ("table.npy", ["glyphs.npy"] * 2, npz(x_train=IMAGES), folder("1.png"), "none")]
+    assert found == ["table", "glyphs", "photos", "photos", "photos"]
+    assert not may_flip(["glyphs.npy", "digits"]) and not is_benchmark(["digits", "svhn"])
+
+
+def test_limits_are_met_before_an_array_is_unpacked(monkeypatch):
+    npz(train_x=IMAGES)
+    monkeypatch.setattr(np.lib.format, "read_array", lambda *args: pytest.fail("unpacked"))
+    monkeypatch.setattr(listing, "MAX_IMAGES", 5)
+    with pytest.raises(BadInput, match="more than 5 images"):
+        load("a.npz")
+    monkeypatch.setattr(arrays, "MAX_BYTES", 1000)
+    with pytest.raises(BadInput, match="unpacks to more than"):
+        load("a.npz")
+
+
+def test_features_with_names_take_their_folders_label_file():
+    Path("labels.csv").write_text("image,label\nphotos/b/2.jpg,dog\n0.jpg,cat\n")
+    data = load(
+        npz(train_x=TABLE[:3], train_names=["a/0.jpg", "a/1.jpg", "b/2.jpg"], emphasis=[2] * 5), labels="labels.csv"
+    )
+    assert labels_of(data, data.all) == "cat ? dog" and data.emphasis.tolist() == [2] * 5
+
+
+def test_labels_for_training_rows_leave_the_test_set_its_own():
+    own = load("digits")
+    rows = range(0, 4000, 39)
+    Path("labels.csv").write_text("".join(f"train/{i},{own.train.y[i]}\n" for i in rows))
+    data = load("digits", labels="labels.csv")
+    assert (data.train.y >= 0).nonzero()[:, 0].tolist() == list(rows)
+    assert torch.equal(data.test.y, own.test.y)
+    Path("labels.csv").write_text("train/0,even\ntrain/1,odd\n")  # another question, which the test set's do not answer
+    assert (load("digits", labels="labels.csv").test.y == -1).all()
+
+
+def test_several_folders_are_one_data_set():
+    folder("cat/1.png dog/1.png", "may/photos")
+    folder("cat/2.png 3.png", "june/photos")
+    folder("dog/4.png", "test")
+    data = load(["may/photos", "test", "june/photos"])
+    assert data.train.names == [
+        "may/photos/cat/1.png",
+        "may/photos/dog/1.png",
+        "june/photos/3.png",
+        "june/photos/cat/2.png",
+    ]
+    assert (labels_of(data, data.train), labels_of(data, data.test)) == ("cat dog ? cat", "dog")
+    assert all(path.is_file() for path in data.paths)
+    for datasets_, message in [(["may", "may/photos"], "already holds"), (["may", npz(x=IMAGES)], "give one kind")]:
+        with pytest.raises(BadInput, match=message):
+            load(datasets_)
+
+
+def test_several_arrays_are_one_data_set():
+    np.savez("train.npz", x=TABLE[:4], y=[0, 1, 0, 1])
+    np.savez("test.npz", x=TABLE[4:], y=[1, 1])
+    data = load(["test.npz", "train.npz"])
+    assert torch.equal(data.all.x, torch.tensor(TABLE).float()) and data.test.y.tolist() == [1, 1]
+    with pytest.raises(BadInput, match="rows of shape"):
+        load(["train.npz", npz(x=TABLE[:, :2])])
+
+
+def test_identical_images_get_one_clear_line():
+    for name in ("a.png", "b.bmp"):
+        Image.new("RGB", (8, 8), "white").save(Path(folder("a.png"), name))
+    Image.new("RGB", (8, 8), "white").save("photos/a.png")
+    for dataset in ("photos", npz(x=IMAGES[[0, 0]])):
+        with pytest.raises(BadInput, match=r"all 2 images of .* are identical"):
+            load(dataset)
+        assert len(load(dataset, shape=(3, 8, 8)).all.x) == 2
 
 
 def test_bad_paths():
@@ -231,12 +363,12 @@ def test_a_failed_download_says_where_the_files_go(name):
 @pytest.mark.parametrize("name", ["cifar10", "cifar20"])
 def test_cifar_through_torchvision(name, monkeypatch):
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *args: True)  # tiny files have other checksums
-    kind, key = (datasets.CIFAR10, "labels") if name == "cifar10" else (datasets.CIFAR100, "fine_labels")
-    root = Path("data", kind.base_folder)
+    cifar, key = (datasets.CIFAR10, "labels") if name == "cifar10" else (datasets.CIFAR100, "fine_labels")
+    root = Path("data", cifar.base_folder)
     root.mkdir(parents=True)
-    for file, _ in kind.train_list + kind.test_list:
+    for file, _ in cifar.train_list + cifar.test_list:
         (root / file).write_bytes(pickle.dumps({"data": IMAGES[:2].transpose(0, 3, 1, 2).reshape(2, -1), key: [1, 0]}))
-    (root / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["apple", "whale"]}))
+    (root / cifar.meta["filename"]).write_bytes(pickle.dumps({cifar.meta["key"]: ["apple", "whale"]}))
     data = load(name)
     assert np.array_equal(data.test.x.permute(0, 2, 3, 1), IMAGES[:2])
     assert labels_of(data, data.test) == (

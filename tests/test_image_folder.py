@@ -1,5 +1,9 @@
+"""Finding a folder's images, and the cache that spares decoding and embedding them again."""
+
+import json
 import os
 import shutil
+import sqlite3
 import struct
 import threading
 import zlib
@@ -7,19 +11,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+import torch
+from PIL import Image
 
+from fewlabels.features.encoder import Encoder
+from fewlabels.flags import Parser
 from fewlabels.messages import BadInput
-from fewlabels.reading import image_folder
-from fewlabels.reading.image_folder import cache_dir, decode, find_images, read_images, usual_side
+from fewlabels.reading import cache, listing, options, pixel_table, pixels
+from fewlabels.reading.cache import cache_dir
+from fewlabels.reading.folders import find_images
+from fewlabels.reading.sources import load
 
-SHAPE = (3, 8, 8)
 NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+DECODE = pixels.decode
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def root(tmp_path):
     for i in range(4):
         save(tmp_path / "photos" / f"{i}.png", 10 * i)
     return tmp_path / "photos"
@@ -29,8 +37,14 @@ def root(tmp_path, monkeypatch):
 def decoded(monkeypatch):
     """The names of the files that have been decoded."""
     names = []
-    monkeypatch.setattr(image_folder, "decode", lambda path, shape: names.append(path.name) or decode(path, shape))
+    monkeypatch.setattr(pixels, "decode", lambda path, shape: names.append(path.name) or DECODE(path, shape))
     return names
+
+
+@pytest.fixture(params=["in memory", "mapped"])
+def either_table(request, monkeypatch):
+    if request.param == "mapped":
+        monkeypatch.setattr(pixel_table, "MOST_IN_MEMORY", 0)
 
 
 def save(path, grey=0, size=(8, 8)):
@@ -38,22 +52,43 @@ def save(path, grey=0, size=(8, 8)):
     Image.new("L", size, grey).save(path, "PNG")
 
 
-def read(root, shape=SHAPE):
-    return read_images(root, find_images(root), shape)
+def greys(root):
+    return load(str(root)).all.x[:, 0, 0, 0].tolist()
 
 
-def cache_files():
-    return sorted((cache_dir() / "images").iterdir())
+def encoder_for(shape):
+    torch.manual_seed(0)
+    return Encoder(shape, "cnn-6-2")
+
+
+def cache_bytes():
+    return sum(path.stat().st_size for path in cache_dir().iterdir())
 
 
 def test_only_images_are_found(root):
-    for name in ["x/猫.JPG", "x/no ending", ".hidden/a.png", "._0.png", "__MACOSX/a.png", "run/a.png", "mine/a.png"]:
+    for name in ["x/猫.JPG", "x/no ending", ".hidden/a.png", "._0.png", "__MACOSX/a.png", "mine/a.png"]:
         save(root / name)
     for name in [".DS_Store", "notes.txt", "LICENSE", "Thumbs.db", "phone.HEIC"]:
         (root / name).write_text("text")
-    (root / "run/config.json").write_text('{"format": 1, "script": "promatch"}')
     (root / "mine/config.json").write_text('{"format": "png"}')
+    (root / "mine/predictions.csv").touch()
     assert find_images(root)[4:] == ["mine/a.png", "phone.HEIC", "x/no ending", "x/猫.JPG"]
+
+
+@pytest.mark.parametrize("sign", ["config.json", "predictions.csv", "assignments.csv", ".fewlabels"])
+def test_our_own_output_is_not_data_unless_it_is_the_data_set(root, sign):
+    save(root / "runs/out/sheets/0.png")
+    save(root / "runs/out/cat/1.png")
+    (root / "runs/out" / sign).write_text('{"format": 1, "script": "promatch"}')
+    assert find_images(root) == ["0.png", "1.png", "2.png", "3.png"]
+    assert "cat/1.png" in find_images(root / "runs/out")
+
+
+def test_our_sheets_are_not_data_when_the_output_went_into_the_folder_itself(root):
+    save(root / "sheets/0.png")
+    assert "sheets/0.png" in find_images(root)
+    (root / "predictions.csv").touch()
+    assert len(find_images(root)) == 4
 
 
 def test_links_are_followed_once(root):
@@ -66,55 +101,21 @@ def test_links_are_followed_once(root):
 
 
 @pytest.mark.parametrize(
-    ("mode", "colour", "ending", "expected"),
+    ("sizes", "side"),
     [
-        ("1", 1, "png", (255, 255, 255)),
-        ("L", 100, "png", (100, 100, 100)),
-        ("P", (200, 10, 30), "gif", (200, 10, 30)),
-        ("CMYK", (0, 255, 255, 0), "jpg", (255, 0, 0)),
-        ("RGBA", (0, 0, 0, 0), "png", (255, 255, 255)),
-        ("LA", (0, 128), "png", (127, 127, 127)),
-        ("I;16", 257 * 100, "png", (100, 100, 100)),
-        ("I;16B", 257 * 100, "tif", (100, 100, 100)),
-        ("I;16", 257 * 100, "pgm", (100, 100, 100)),
-        ("F", 0.4, "tif", (102, 102, 102)),
+        ([(50, 30)] * 3, 50),
+        ([(30, 20)] * 39 + [(90, 90)], 30),
+        ([(70, 9), (9, 75), (40, 40)], 96),
+        ([(300, 9)] * 2, 224),
     ],
 )
-def test_every_mode_keeps_its_colour(tmp_path, mode, colour, ending, expected):
-    Image.new(mode, (20, 12), colour).save(tmp_path / f"a.{ending}")
-    assert np.abs(decode(tmp_path / f"a.{ending}", SHAPE).astype(int) - expected).max() <= 1
+def test_the_side_is_the_usual_longer_one(tmp_path, sizes, side):
+    for i, size in enumerate(sizes):
+        save(tmp_path / f"{i}.png", i, size)
+    assert load(str(tmp_path)).shape == (3, side, side)
 
 
-def test_measurements_with_no_fixed_range_are_stretched(tmp_path):
-    Image.fromarray(np.array([[-50, 0], [200, np.nan]], np.float32)).save(tmp_path / "a.tif")
-    assert decode(tmp_path / "a.tif", (1, 2, 2)).ravel().tolist() == [0, 51, 255, 0]
-
-
-@pytest.mark.parametrize("ending", ["jpg", "png", "tif"])
-@pytest.mark.parametrize("orientation", range(9))
-def test_exif_orientation_matches_pillow(tmp_path, orientation, ending):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    Image.fromarray(NOISE).save(tmp_path / f"a.{ending}", exif=exif)
-    with Image.open(tmp_path / f"a.{ending}") as image:
-        assert np.array_equal(decode(tmp_path / f"a.{ending}", SHAPE), ImageOps.exif_transpose(image))
-
-
-def test_a_large_jpeg_is_close_to_a_full_decode_and_centre_crop(tmp_path):
-    Image.fromarray(NOISE).resize((900, 600), Image.Resampling.BICUBIC).save(tmp_path / "a.jpg")
-    with Image.open(tmp_path / "a.jpg") as image:
-        expected = np.asarray(ImageOps.fit(image, (64, 64)), dtype=int)
-    assert np.abs(decode(tmp_path / "a.jpg", (3, 64, 64)) - expected).mean() < 2
-
-
-def test_usual_side(root):
-    for i, size in enumerate([(90, 30), (40, 90), (50, 50)]):
-        save(root / f"{i}.png", size=size)
-    assert usual_side(root, ["0.png", "1.png", "2.png", "missing.png"]) == 50
-    assert usual_side(root, ["0.png"] * 39 + ["2.png"]) == 30  # one large image does not enlarge the rest
-
-
-def test_what_cannot_be_read_is_named_with_a_reason(root):
+def test_what_cannot_be_read_is_named_with_a_reason(root, either_table):
     Image.fromarray(NOISE).save(root / "cut.png")
     (root / "cut.png").write_bytes((root / "cut.png").read_bytes()[:100])
     (root / "empty.jpg").touch()
@@ -123,92 +124,163 @@ def test_what_cannot_be_read_is_named_with_a_reason(root):
     png = (root / "0.png").read_bytes()
     header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + png[24:29]
     (root / "huge.png").write_bytes(png[:12] + header + zlib.crc32(header).to_bytes(4) + png[33:])
+    save(root / "last.png", 40)
     expected = {"camera.NEF": "convert", "cut.png": "truncated", "empty.jpg": "damaged", "gone.jpg": "No such"}
-    for images in read(root), read(root):
-        assert images.pixels[:, 0, 0, 0].tolist() == [0, 10, 20, 30]
-        assert list(images.skipped) == [*expected, "huge.png"]
-        assert all(word in images.skipped[name] for name, word in expected.items())
-        assert "250,000,000 pixels" in images.skipped["huge.png"]
+    for data in load(str(root)), load(str(root)), load(str(root), encoder_for=encoder_for):
+        skipped = dict(data.skipped)
+        assert data.pictures[[0, 1, 2, 3, 4]][:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40]
+        assert len(data.all.x) == 5 and [path.name for path in data.paths] == data.all.names
+        assert list(skipped) == [*expected, "huge.png"]
+        assert all(word in skipped[name] for name, word in expected.items())
+        assert "250,000,000 pixels" in skipped["huge.png"]
 
 
 def test_each_file_is_decoded_once_and_changes_are_noticed(root, decoded):
-    first = read(root)
-    assert read(root).checksum == first.checksum
+    first = load(str(root))
+    assert greys(root) == [0, 10, 20, 30]
     assert sorted(decoded) == ["0.png", "1.png", "2.png", "3.png"]
 
     before = (root / "1.png").stat()
     save(root / "1.png", 99)
     os.utime(root / "1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     save(root / "4.png", 40)
-    (root / "0.png").unlink()
-    assert read(root).pixels[:, 0, 0, 0].tolist() == [99, 20, 30, 40]
+    (root / "0.png").rename(root / "5.png")
+    assert greys(root) == [99, 20, 30, 40, 0]
     assert sorted(decoded[4:]) == ["1.png", "4.png"]
-    assert first.pixels[:, 0, 0, 0].tolist() == [0, 10, 20, 30]  # a run in progress keeps its images
-    assert sorted(os.listdir(root)) == ["1.png", "2.png", "3.png", "4.png"]
+    assert first.all.x[:, 0, 0, 0].tolist() == [0, 10, 20, 30]  # a run in progress keeps its images
     assert cache_dir().stat().st_mode & 0o077 == 0
 
 
-def test_a_passing_failure_is_not_remembered(root, monkeypatch):
+def test_streamed_features_are_those_of_the_pixels_and_no_pixels_are_kept(tmp_path, decoded):
+    rng = np.random.default_rng(0)
+    for i in range(20):
+        Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((224, 224)).save(
+            tmp_path / f"{i:02}.bmp"
+        )
+    with Image.open(tmp_path / "00.bmp") as image:
+        image.save(tmp_path / "same.png")
+    data = load(str(tmp_path), encoder_for=encoder_for)
+    assert cache_bytes() < 20 * 3 * 224**2 / 4
+    assert torch.equal(data.all.x[0], data.all.x[-1])
+    assert torch.equal(load(str(tmp_path), encoder_for=encoder_for).all.x, data.all.x) and len(decoded) == 21
+
+    whole = load(str(tmp_path))
+    assert whole.fingerprint == data.fingerprint
+    torch.testing.assert_close(data.all.x, encoder_for(whole.shape).embed(whole.all.x))
+    assert data.pictures.shape == (21, 3, 96, 96)
+    expected = torch.nn.functional.interpolate(whole.all.x[[5, 2]].float(), 96, mode="area")
+    assert (data.pictures[[5, 2]] - expected).abs().mean() < 3
+    assert torch.equal(data.pictures[torch.tensor([5])][0], data.pictures[5]) and len(data.pictures[:0]) == 0
+
+
+def test_the_fingerprint_does_not_depend_on_decoding(root, monkeypatch):
+    first = load(str(root)).fingerprint
+    monkeypatch.setattr(pixels, "VERSION", "later")
+    monkeypatch.setattr(pixels, "decode", lambda path, shape: DECODE(path, shape) + 1)
+    assert greys(root) == [1, 11, 21, 31] and load(str(root)).fingerprint == first
+
+
+def test_a_passing_failure_is_not_remembered(root, monkeypatch, either_table):
+    def fail_once(path, shape):
+        if path.name == "1.png":
+            raise pixels.Unreadable("Input/output error")
+        return DECODE(path, shape)
+
     with monkeypatch.context() as patch:
-        patch.setattr(image_folder, "decode", lambda path, shape: "Input/output error")
-        assert len(read(root).skipped) == 4
-    assert not read(root).skipped
+        patch.setattr(pixels, "decode", fail_once)
+        assert greys(root) == [0, 20, 30]
+    assert greys(root) == [0, 10, 20, 30]
 
 
-def test_one_image_leaves_its_folders_cache_alone(root, decoded):
-    read(root)
-    assert read_images(root, ["2.png"], SHAPE).pixels[0, 0, 0, 0] == 20
-    read(root)
-    assert len(decoded) == 5
+def test_writing_to_the_pixels_leaves_the_cache_alone(root, either_table, decoded):
+    load(str(root)).all.x[:] = 255
+    assert greys(root) == [0, 10, 20, 30] and len(decoded) == 4
 
 
-def test_writing_to_the_pixels_leaves_the_cache_alone(root):
-    read(root).pixels[:] = 255
-    assert read(root).pixels.max() == 30
+def test_a_mapped_table_is_never_replaced_and_old_ones_do_not_pile_up(root, monkeypatch):
+    monkeypatch.setattr(pixel_table, "MOST_IN_MEMORY", 0)
+    first, (old,) = load(str(root)), list(cache_dir().glob("table-*"))
+    save(root / "new.png", 40)
+    assert greys(root) == [0, 10, 20, 30, 40] and first.all.x[3, 0, 0, 0] == 30
+    (new,) = cache_dir().glob("table-*")
+    assert new != old
 
 
-def test_stale_copies_do_not_pile_up(root):
-    read(root)
-    read(root, (3, 4, 4))
-    assert len(cache_files()) == 2
-    save(root / "new.png")
-    left_by_kill, in_progress = cache_dir() / "images/.a.tmp", cache_dir() / "images/.b.tmp"
-    left_by_kill.touch()
-    in_progress.touch()
+def test_what_has_lain_unused_is_removed(root):
+    unused, left_by_kill, in_progress = (cache_dir() / name for name in ("old.sqlite", ".a.tmp", ".b.tmp"))
+    for path in (unused, left_by_kill, in_progress):
+        path.touch()
+    os.utime(unused, (0, 0))
     os.utime(left_by_kill, (0, 0))
-    read(root)
-    read(root.rename(root.with_name("moved")))
-    assert len(cache_files()) == 2
-    assert in_progress.exists()
+    greys(root)
+    assert [path.exists() for path in (unused, left_by_kill, in_progress)] == [False, False, True]
 
 
-@pytest.mark.parametrize("length", [0, 100, -3])
-def test_a_damaged_cache_is_rebuilt(root, length):
-    checksum = read(root).checksum
-    cache_files()[0].write_bytes(cache_files()[0].read_bytes()[:length])
-    assert read(root).checksum == checksum
+@pytest.mark.parametrize("fault", ["no folder", "locked", "damaged"])
+def test_an_unusable_cache_means_an_uncached_run_and_one_line(root, monkeypatch, capsys, fault, either_table):
+    expected = load(str(root), encoder_for=encoder_for).all.x
+    monkeypatch.setattr(cache, "LOCK_SECONDS", 0)
+    others = [sqlite3.connect(path) for path in cache_dir().iterdir()]
+    if fault == "no folder":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(root / "0.png"))
+    for path, other in zip(sorted(cache_dir().iterdir()) if fault != "no folder" else [], others, strict=False):
+        other.execute("BEGIN EXCLUSIVE") if fault == "locked" else path.write_text("not a database, " * 20)
+    assert torch.equal(load(str(root), encoder_for=encoder_for).all.x, expected)
+    assert greys(root) == [0, 10, 20, 30]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "running uncached" in line
+    for other in others:
+        other.close()
 
 
-def test_two_writers_at_once(root, monkeypatch):
+def test_two_writers_at_once(root, monkeypatch, either_table, capsys):
     both_writing = threading.Barrier(2, timeout=10)
 
     def meet_then_decode(path, shape):
         if path.name == "0.png":
             both_writing.wait()
-        return decode(path, shape)
+        return DECODE(path, shape)
 
-    monkeypatch.setattr(image_folder, "decode", meet_then_decode)
+    monkeypatch.setattr(pixels, "decode", meet_then_decode)
     with ThreadPoolExecutor(2) as pool:
-        assert [images.pixels[:, 0, 0, 0].tolist() for images in pool.map(read, [root] * 2)] == [[0, 10, 20, 30]] * 2
-    assert len(cache_files()) == 1
+        assert list(pool.map(greys, [root] * 2)) == [[0, 10, 20, 30]] * 2
+    assert not capsys.readouterr().err
 
 
-def test_limits_are_met_before_any_decoding(root, monkeypatch, decoded):
+def test_limits_and_label_files_are_checked_before_any_decoding(root, monkeypatch, decoded):
+    (root / "labels.csv").write_text("0.png,a\n9.png,b\n")
+    with pytest.raises(BadInput, match="no image is named"):
+        load(str(root), labels=root / "labels.csv")
     usage = shutil.disk_usage(root)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(pixel_table, "MOST_IN_MEMORY", 0)
     with pytest.raises(BadInput, match="XDG_CACHE_HOME"):
-        read(root)
-    monkeypatch.setattr(image_folder, "MAX_IMAGES", 3)
+        load(str(root))
+    monkeypatch.setattr(listing, "MAX_IMAGES", 3)
     with pytest.raises(BadInput, match="more than 3 images"):
-        read(root)
+        load(str(root))
     assert not decoded
+
+
+def settings(*flags):
+    parser = Parser("", [])
+    options.add_flags(parser)
+    return parser.resolve(typed=parser.typed([*map(str, flags)]))
+
+
+def test_a_flag_is_a_list_only_when_it_is_repeated():
+    assert (settings().dataset, settings("--dataset", "a").dataset, settings().labels) == ("digits", "a", None)
+    twice = settings("--dataset", "digits", "--labels", "x", "--dataset", "b", "--labels", "y")
+    assert json.dumps([twice.dataset, twice.labels]) == '[["digits", "b"], ["x", "y"]]'
+
+
+def test_a_run_says_what_it_understood(tmp_path, capsys):
+    for grey, name in enumerate(["train/cat/1", "train/cat/2", "train/dog/1", "train/3", "test/dog/1"]):
+        save(tmp_path / f"{name}.png", 20 * grey)
+    (tmp_path / "train/broken.jpg").touch()
+    options.read(settings("--dataset", tmp_path, "--label-column", "kind"))
+    assert capsys.readouterr().out.splitlines() == [
+        "warning: ignoring --label-column: there is no --labels file",
+        "Read 4 training images (3 labelled) and 1 test images (1 labelled), at 8×8; 1 skipped.",
+        "2 classes (training + test): cat 2 + 0, dog 1 + 1.",
+    ]

@@ -251,7 +251,7 @@ def main(argv: Sequence[str] | None) -> None:
         names = [f"{number}-{name}" for number, name in enumerate(names, start=1)]
     runs = dict(zip(names, args.runs, strict=True))
     for run in args.runs:
-        eval_cluster.read_script(run)  # refuse a folder that is no run before anything is written
+        eval_cluster.check_run(run)  # refuse a folder that is no run before anything is written
     out = args.out or args.runs[0] / "plots"
     out.mkdir(parents=True, exist_ok=True)
 

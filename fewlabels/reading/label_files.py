@@ -1,130 +1,150 @@
 """Which label a file of labels gives to which image."""
 
-import itertools
-import os
 import re
-import sys
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fewlabels.csv_files import printable, read_table
+from fewlabels.csv_files import read_table
 from fewlabels.messages import BadInput, some
+from fewlabels.reading import label_json
+from fewlabels.reading.image_names import Finder, split_of
+from fewlabels.reading.label_columns import (
+    IMAGE_WORDS,
+    Columns,
+    Table,
+    as_table,
+    is_heading_of,
+    names_and_labels,
+    split_column,
+)
+from fewlabels.reading.listing import warn
+from fewlabels.reading.split_names import HELD_OUT, TRAIN, split_name
 
-FILE_NAME = re.compile(r"\.[a-z]{3,4}\b|^(train|test)/\d+$", re.IGNORECASE)
-LABEL_HEADINGS = ("label", "labels", "class", "category", "cluster")  # the first that a file has is read
-
-
-def name_finder(names: Sequence[str], folder: str) -> Callable[[str], list[int]]:
-    """A function from what someone typed to the indices of the images that it may mean."""
-
-    def tidy(name: str) -> str:
-        return unicodedata.normalize("NFC", printable(name)).replace("\\", "/").strip().removeprefix("./")
-
-    @cache
-    def index(loose: bool) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for i, name in enumerate(map(tidy, names)):
-            keys = {name}
-            if loose:  # in any case, and without its first folders or its ending
-                parts = name.casefold().split("/")
-                keys = {"/".join(parts[start:]) for start in range(len(parts))}
-                keys |= {os.path.splitext(key)[0] for key in keys}
-            for key in keys:
-                found[key].append(i)
-        return dict(found)
-
-    @cache
-    def listing() -> str:
-        return "".join(f"/{tidy(name)}\n" for name in names).casefold()
-
-    exact, misses = {name: i for i, name in enumerate(names)}, itertools.count()
-
-    def find(cell: str) -> list[int]:
-        if cell in exact:
-            return [exact[cell]]
-        name = tidy(cell)
-        inside = f"/{name}".rpartition(f"/{tidy(folder)}/")[2]  # a path that starts above the folder
-        # The first misses are mostly headings. Searching the names as one text rules them out without an index.
-        endings = (f"/{key.casefold()}{end}" for key in (name, inside) for end in ".\n")
-        if next(misses) < 20 and not any(ending in listing() for ending in endings):
-            return []
-        return index(False).get(name) or index(True).get(name.casefold()) or index(False).get(inside, [])
-
-    return find
+MAX_BYTES = 500_000_000
+NO_LABEL = frozenset({"nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "-1", "-1.0",
+                      "unlabeled", "unlabelled"})  # fmt: skip
+FLOATED = re.compile(r"\d+\.0")  # pandas writes a column of whole numbers so if one is missing
 
 
-def label_rows(path: Path, find: Callable[[str], list[int]]) -> list[tuple[str, str]]:
-    """The (name, label) pairs of a label file, whatever stands above them and whichever columns they are in."""
-    rows = read_table(path)
-    width = max(map(len, rows), default=0)
-    if width * len(rows) > 50_000_000:
-        raise BadInput(f"{path} has {len(rows):,} rows of up to {width:,} cells; a label file's limit is 50 million")
-    rows = [row + [""] * (width - len(row)) for row in rows]
+@dataclass
+class Labels:
+    """What label files say, by the images' positions."""
 
-    def evidence(column: int, matches: Callable[[str], object] = find) -> int:
-        cells = filter(matches, {row[column] for row in rows[:500]})
-        return sum(1000 if FILE_NAME.search(cell) else 1 for cell in cells)  # a row number can match 17.jpg too
-
-    # Looking up what is no exact name is slow, so pass over columns that would lose even if every cell matched.
-    most = [evidence(column, lambda _: True) for column in range(width)]
-    to_beat = evidence(most.index(max(most))) if most else 0
-    image = max((column for column in range(width) if most[column] >= to_beat), key=evidence, default=0)
-    start = next((i for i, row in enumerate(rows) if find(row[image])), None)
-    if start is None:
-        cells = [cell for row in rows for cell in row if cell]
-        seen = some([cell for cell in cells if FILE_NAME.search(cell)] or cells) or "nothing"
-        raise BadInput(f"{path} names none of the images: it holds {seen}, and needs rows like 'cats/1.jpg,cat'")
-
-    def is_header(row: list[str]) -> bool:  # even the first match can be: the heading 'image' matches image.jpg
-        return any(cell.casefold() in LABEL_HEADINGS for cell in row) and not FILE_NAME.search(row[image])
-
-    below = {(column, cell) for row in rows[start:] for column, cell in enumerate(row) if cell and column != image}
-
-    def is_mistyped(row: list[str]) -> bool:  # a wrong name in the first row must not pass for a header
-        return bool(row[image] and (below.intersection(enumerate(row)) or FILE_NAME.search(row[image])))
-
-    above = [i for i in range(start + 1) if sum(map(bool, rows[i])) > 1]  # a row of one cell is a title
-    headers = [i for i in above if is_header(rows[i])] or [i for i in above if i < start and not is_mistyped(rows[i])]
-    header = rows[headers[-1]] if headers else []
-    body = [row for row in rows[headers[-1] + 1 if headers else min([start, *above]) :] if row != header]
-
-    headings = [cell.casefold() for cell in header]
-    named = next(([i for i, h in enumerate(headings) if h == word] for word in LABEL_HEADINGS if word in headings), [])
-    columns = named or sorted({column for column, _ in below})
-    if len(columns) > 1:
-        raise BadInput(f"{path} has {len(columns)} columns that could be the labels: head just one of them 'label'")
-    if not columns:
-        raise BadInput(f"{path} has names but no labels: it needs rows like 'cats/1.jpg,cat'")
-    last = max((column for column, cell in enumerate(header) if cell), default=width)
-    if split := [row[image] for row in body if any(row[last + 1 :])]:
-        raise BadInput(f"{path} has more cells than headings for {some(split)}: quote any text that holds a comma")
-    return [(row[image], unicodedata.normalize("NFC", row[columns[0]])) for row in body]
+    given: dict[int, str] = field(default_factory=dict)
+    held_out: set[int] = field(default_factory=set)  # by a column headed `split`
+    are_answers: bool = False  # of one of our models
 
 
-def read_labels(path: Path, names: Sequence[str], folder: str = "") -> dict[int, str]:
-    """Index into `names` -> label. Paths in the file may start above the images' folder if `folder` is its name."""
-    find = name_finder(names, folder)
-    labels: dict[int, str] = {}
-    unknown = []
-    for name, label in label_rows(path, find):
-        found = find(name)
-        if not found:
-            if label or FILE_NAME.search(name):  # anything else is a note
+def table_in(path: Path, find: Finder, columns: Columns) -> Table:
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path} is larger than {MAX_BYTES // 10**6} MB, which is the limit for a label file")
+    rows = label_json.json_rows(path) if path.suffix.lower() in label_json.ENDINGS else read_table(path)
+    return as_table(rows, find, columns, str(path))
+
+
+def is_cluster_names(table: Table) -> bool:
+    headings = [heading.casefold() for heading in table.header]
+    return headings[:2] == ["cluster", "label"] and not any(is_heading_of(h, IMAGE_WORDS | {"id"}) for h in headings)
+
+
+def by_cluster(names: Table, path: Path, find: Finder) -> list[tuple[str, str]]:
+    """Each image of the assignments.csv beside `path`, with the name that `path` gives to its cluster."""
+    beside = path.with_name("assignments.csv")
+    if not beside.is_file():
+        raise BadInput(f"{path} names clusters, so it must lie beside their assignments.csv, in the run's folder")
+    label_of: dict[str, str] = {}
+    for cluster, label, *_ in names.body:
+        if label and label_of.setdefault(cluster, label) != label:
+            raise BadInput(f"{path}: cluster {cluster} has two names, {label_of[cluster]!r} and {label!r}")
+    columns = Columns("image", "cluster")
+    pairs = names_and_labels(table_in(beside, find, columns), find, columns)
+    if unknown := [c for c in label_of if not c.isdigit() and c not in {cluster for _, cluster in pairs}]:
+        raise BadInput(f"{path}: {beside.name} has no cluster {some(unknown)}")
+    return [(name, label_of.get(cluster, "")) for name, cluster in pairs]
+
+
+def is_our_answers(table: Table, path: Path) -> bool:
+    has_our_columns = table.header[:3] in (["image", "label", "confidence"], ["image", "cluster", "confidence"])
+    has_our_name = any(name in path.stem for name in ("predictions", "assignments"))
+    return has_our_columns and (has_our_name or bool({"novelty", "runner_up"} & set(table.header)))
+
+
+def cleaned(labels: Sequence[str], own_classes: Collection[str], path: Path) -> list[str]:
+    """With "" for each way to say that there is no label, unless the data set has a class of that name."""
+    blanks = NO_LABEL.difference(own_classes)
+    if counts := Counter(label for label in labels if label in blanks):
+        warn(f"{path}: {some(list(counts))} in {counts.total():,} of its rows is read as no label")
+    labels = ["" if label in blanks else unicodedata.normalize("NFC", label) for label in labels]
+    if all(FLOATED.fullmatch(label) and label not in own_classes for label in set(labels) - {""}):
+        return [label.removesuffix(".0") for label in labels]
+    return labels
+
+
+def images_named(cells: Sequence[str], find: Finder, path: Path) -> list[list[int]]:
+    """For each cell, the images that it may mean."""
+    matches = [find(cell) for cell in cells]
+    # Among paths that lead to our images, one that leads elsewhere is a mistake, not another machine's.
+    is_local = any(
+        m.rows and not m.foreign and re.search(r"\w[/\\]", cell) for cell, m in zip(cells, matches, strict=True)
+    )
+    found = [[] if match.foreign and is_local else match.rows for match in matches]
+    # Competitions number train/ and test/ alike, and train.csv speaks of the first.
+    role = split_name(path.stem).role
+    if role in (TRAIN, HELD_OUT):
+        found = [
+            [r for r in rows if split_of(find.names[r]) == role] or rows if len(rows) > 1 else rows for rows in found
+        ]
+    return found
+
+
+def read_file(path: Path, find: Finder, columns: Columns, own_classes: Collection[str]) -> Labels:
+    table = table_in(path, find, columns)
+    names_clusters = is_cluster_names(table)
+    pairs = by_cluster(table, path, find) if names_clusters else names_and_labels(table, find, columns)
+    cells = [name for name, _ in pairs]
+    labels = cleaned([label for _, label in pairs], own_classes, path)
+    split = None if names_clusters else split_column(table)
+    splits = [""] * len(cells) if split is None else table.cells(split)
+    held_out = {name for name in set(splits) if split_name(name) == (HELD_OUT, ())}
+
+    result, unknown = Labels(are_answers=names_clusters or is_our_answers(table, path)), []
+    for name, label, part, rows in zip(cells, labels, splits, images_named(cells, find, path), strict=True):
+        if not rows:
+            if label:  # an image without a label may well have been deleted since
                 unknown.append(name or f"(blank, beside {label})")
-        elif len(found) > 1:
-            raise BadInput(f"{path}: {name!r} could be {some([names[i] for i in found])}; give its path in the folder")
-        elif "\n" in label:
+            continue
+        if len(rows) > 1:
+            raise BadInput(f"{path}: {name!r} could be {some([find.names[i] for i in rows])}; give its path")
+        if "\n" in label:
             raise BadInput(f"{path}: the label of {name!r} has several lines; look for a stray quotation mark")
-        elif label and labels.setdefault(found[0], label) != label:
-            raise BadInput(f"{path}: {name!r} has two labels, {labels[found[0]]!r} and {label!r}")
+        if label.startswith(("{", "[")) and label.endswith(("}", "]")):
+            raise BadInput(f"{path}: {name!r} has the label {label[:60]!r}, but an image has one class, by its name")
+        if label and result.given.setdefault(rows[0], label) != label:
+            raise BadInput(f"{path}: {name!r} has two labels, {result.given[rows[0]]!r} and {label!r}")
+        if part in held_out:
+            result.held_out.add(rows[0])
     if unknown:
         raise BadInput(f"{path}: no image is named {some(unknown)}; correct or remove those rows")
-    spellings: dict[str, str] = {}
-    for label in sorted(set(labels.values())):
-        plain = re.sub(r"[\s\0]|\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
-        if (other := spellings.setdefault(plain, label)) != label:
-            print(f"warning: {path}: {other!r} and {label!r} count as two classes", file=sys.stderr)
-    return labels
+    return result
+
+
+def merged(parts: dict[Path, Labels], names: Sequence[str]) -> Labels:
+    """All the files' labels count, and two that disagree are named."""
+    result, source = Labels(), dict[int, Path]()
+    for path, part in parts.items():
+        for row, label in part.given.items():
+            source.setdefault(row, path)
+            if result.given.setdefault(row, label) != label:
+                first = f"{result.given[row]!r} in {source[row]}"
+                raise BadInput(f"{names[row]!r} has two labels, {first} and {label!r} in {path}: correct one of them")
+        result.held_out |= part.held_out
+        result.are_answers |= part.are_answers
+    return result
+
+
+def read_labels(path: Path, names: Sequence[str], folder: str = "", columns: Columns | None = None) -> dict[int, str]:
+    """Index into `names` -> label. `folder` is the name of the one that holds the images."""
+    return read_file(path, Finder(names, folder), columns or Columns(), ()).given
