@@ -41,7 +41,8 @@ FIXMATCH_RATIO = 7  # its unlabelled images for each labelled one
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
 SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1)
 FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.25, ramp=True)
-DINO = dict(encoder="dinov2-small", weights="hub", balanced=True, debias=0.25)
+DINO = dict(encoder="dinov2-small", weights="hub", first_guess=True, balanced=True, schedule="linear", ema=0.9,
+            tau=0.7, lambda_u=0.5, lambda_pc=0.5, ramp=True)
 PRESETS: dict[str, Preset] = {
     # The paper's Table 1. The flags' defaults are its first column.
     "cifar10":        dict(image_size=32),
@@ -55,13 +56,13 @@ PRESETS: dict[str, Preset] = {
     "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
-    "frozen":         dict(DINO, freeze=True, head_bias=False, steps=1000, lr=0.016, weight_decay=0.0128,
-                           unlabelled_batch=128, weak_views=4, tau=0.7, lambda_u=2, ramp=True),
-    "fine-tune":      dict(DINO, optimiser="adamw", schedule="linear", steps=1000, lr=1e-3, encoder_lr=5e-6, batch=16,
-                           unlabelled_batch=32, weak_views=1, ema=0.95),
+    "frozen":         dict(DINO, freeze=True, steps=200, lr=0.008, weight_decay=0.0128, unlabelled_batch=128,
+                           weak_views=4),
+    "fine-tune":      dict(DINO, optimiser="adamw", steps=1000, lr=1e-4, encoder_lr=5e-6, batch=16, unlabelled_batch=32,
+                           weak_views=1),
 }
 CONTROLS: dict[str, Preset] = {  # they change the data set's own preset
-    "supervised":     dict(lambda_u=0, lambda_pc=0),
+    "supervised":     dict(lambda_u=0, lambda_pc=0, first_guess=False),
     "fixmatch":       dict(lambda_u=1, lambda_pc=0, guesser="model", weak_views=1, temperature=0, tau=0.95, debias=0,
                            labelled_view="weak"),
 }
@@ -87,7 +88,6 @@ def make_parser() -> Parser:
     add("--guesser", choices=["ema", "model"], default="ema", help="the network that guesses pseudo-labels")
     add("--ramp", action=switch, default=False, help="raise the prototype loss's weight from 0 over the run")
     add("--debias", type=fraction, default=0.0, help="how far to counter classes that win too many guesses")
-    add("--head-bias", action=switch, default=True, help="give the classifier a bias")
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=count, default=2**20, help="updates in all")
     add("--batch", type=several, default=64, help="labelled images a step")
@@ -134,12 +134,9 @@ def image_views(args: Settings) -> Views:
 class Network(nn.Module):
     """f = f^p ∘ f^s: a view -> features (B, D) and logits (B, C)."""
 
-    def __init__(self, encoder: Trunk, n_classes: int, bias: bool) -> None:
+    def __init__(self, encoder: Trunk, head: nn.Linear) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.head = nn.Linear(encoder.dim, n_classes, bias)
-        if encoder.pretrained:
-            nn.init.zeros_(self.head.weight)  # random first guesses would undo what the encoder knows
+        self.encoder, self.head = encoder, head
 
     def forward(self, view: Tensor) -> tuple[Tensor, Tensor]:
         features = self.encoder(view)
@@ -184,9 +181,10 @@ class ProMatch(nn.Module):
 
     prior: Tensor  # (C,) the running mean of the guesses
 
-    def __init__(self, args: Settings, encoder: Trunk, n_classes: int) -> None:
+    def __init__(self, args: Settings, encoder: Trunk, head: nn.Linear) -> None:
         super().__init__()
-        self.net = Network(encoder, n_classes, args.head_bias)
+        n_classes = head.out_features
+        self.net = Network(encoder, head)
         self.ema = copy.deepcopy(self.net).requires_grad_(False).eval()
         self.queues = PrototypeQueues(n_classes, args.queue_length, encoder.dim)
         self.register_buffer("prior", torch.full((n_classes,), 1 / n_classes))
@@ -313,7 +311,7 @@ def make_optimiser(args: Settings, net: Network) -> Optimiser:
 def load_model(folder: str | Path, device: str | torch.device = "cpu") -> Classifier:
     """A run's model: uint8 images in, answers out."""
     run = tasks.stored(folder, "promatch", make_parser(), make_backbone, device)
-    model = run.restored(ProMatch(run.args, run.encoder, len(run.classes)))
+    model = run.restored(ProMatch(run.args, run.encoder, run.linear_head()))
     return run.classifier(model.ema.encoder, model.ema.head).requires_grad_(False)
 
 
@@ -326,7 +324,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     task = tasks.to_classify(args, make_backbone, image_views(args), device)
     args, x, y = task.args, task.x, task.y
-    model = task.restored(ProMatch(args, task.encoder, len(task.classes)))
+    model = task.restored(ProMatch(args, task.encoder, task.linear_head()))
     optimiser = make_optimiser(args, model.net)
     classifier = task.classifier(model.ema.encoder, model.ema.head)  # the answers are the EMA's
     run = run_folder.Run("promatch", task, model, [optimiser], classifier)

@@ -17,10 +17,8 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """Name what format 1 did without being told."""
     if config["format"] > 1:
         return config
-    added: dict[str, Any] = {"first_format": 1, "precision": "gpu-only", "reading": None, "pca": 0}
+    added: dict[str, Any] = {"first_format": 1, "precision": "gpu-only", "reading": None}
     frozen = config.get("freeze", False)
-    if config["script"] == "promatch":
-        added |= {"head_bias": not frozen}
     if config["script"] == "pec_cdc":
         added |= {"pca": 128, "teacher_width": 512, "student_width": 32, "pec_outputs": 64}
         added |= {"min_steps": 20 if frozen else 1}

@@ -26,7 +26,8 @@ from fewlabels.reading.sources import BENCHMARKS
 from fewlabels.tasks import Classification, Task
 
 OUR_FILES = ["config.json", "metrics.csv", "checkpoint.pt", "predictions.csv", "assignments.csv", "classes.csv"]
-OUR_FILES += ["split.csv", "skipped.csv", "features.npz", "sheets"]
+OUR_FILES += ["split.csv", "skipped.csv", "features.npz", "sheets", "review.html", "review-pictures", "to-label.csv"]
+OUR_FILES += ["cluster-names.csv"]
 # A resumed run may change these. The data may move, since it is known by its content.
 MOVABLE = {"resume", "device", "compile", "save_seconds", *options.FLAGS}
 # The settings that are paths, and the words that are not, even if a folder has that name.

@@ -1,9 +1,29 @@
-"""What is fitted to a model when its training ends."""
+"""The parts of a model that are fitted when its training ends: its novelty and its confidence."""
 
+import torch
 from torch import Tensor
 
-from fewlabels.answers.models import Model
+from fewlabels import devices
+from fewlabels.answers import label_confidence, novelty
+from fewlabels.answers.models import Classifier, Model
+from fewlabels.features.to_classify import Survey
 
 
 def restore(model: Model, fitted: dict[str, dict[str, Tensor]]) -> None:
-    assert not fitted
+    if "novelty" in fitted:
+        model.novelty = novelty.Novelty(**fitted["novelty"])
+    if "confidence" in fitted:
+        model.confidence = label_confidence.LabelConfidence(**fitted["confidence"])
+
+
+def head_outputs(model: Model, features: Tensor) -> tuple[Tensor, Tensor]:
+    """z (N, P), and the head's probabilities (N, C)."""
+    z = devices.infer(model.trunk.space, features, model.device)
+    return z, devices.infer(model.head, z, model.device).softmax(1)
+
+
+@torch.no_grad()
+def fit_label_confidence(model: Classifier, features: Tensor, survey: Survey) -> None:
+    z, p = head_outputs(model, features[survey.rows.to(features.device)])
+    fitted = label_confidence.fit(z.cpu(), p.cpu(), survey.graph, survey.labels[survey.rows])
+    model.confidence = fitted.to(model.device)

@@ -6,6 +6,22 @@ from torch import Tensor, nn
 
 from fewlabels.features.neighbours import sample
 
+SPARE_DIRECTIONS, POWER_ROUNDS = 32, 3
+
+
+def principal_directions(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest variances (k,) of the rows of x (N, D), largest first, and their directions (D, k).
+
+    They are sought in a random subspace that a few rounds have turned toward them (Halko et al. 2011).
+    """
+    width = min(x.shape[1], k + SPARE_DIRECTIONS)
+    basis = torch.randn(x.shape[1], width, generator=torch.Generator().manual_seed(0)).to(x.device)
+    for _ in range(POWER_ROUNDS):
+        basis = torch.linalg.qr(x.T @ (x @ basis))[0]
+    inside = x @ basis
+    variance, rotation = torch.linalg.eigh(inside.T @ inside / len(x))
+    return variance.flip(0)[:k], basis @ rotation.flip(1)[:, :k]
+
 
 class Projection(nn.Module):
     """Centres and scales features, keeps `dim` principal directions, and gives every row the length √dim."""
@@ -34,10 +50,14 @@ class Projection(nn.Module):
             scale *= emphasis.to(x.device)
         self.scale.copy_(scale / (scale * spread).norm().clamp(min=1e-6))  # a row's mean square length becomes 1
         x = F.normalize((x - self.mean) * self.scale)
-        variance, directions = torch.linalg.eigh(x.T @ x / len(x))
-        variance = variance[-self.dim :].clamp(min=1e-4 * variance[-1] + 1e-12)  # few images span few directions
-        self.directions.copy_(directions[:, -self.dim :])
+        variance, directions = principal_directions(x, self.dim)
+        variance = variance.clamp(min=1e-4 * variance[0] + 1e-12)  # few images span few directions
+        self.directions.copy_(directions)
         self.gain.copy_(variance ** (-whitening / 2))
 
+    def components(self, features: Tensor) -> Tensor:
+        """(N, D) -> (N, dim), before the rows get one length."""
+        return (features - self.mean) * self.scale @ self.directions * self.gain
+
     def forward(self, features: Tensor) -> Tensor:
-        return F.normalize((features - self.mean) * self.scale @ self.directions * self.gain) * self.dim**0.5
+        return F.normalize(self.components(features)) * self.dim**0.5

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fewlabels import devices, label_split, ranks
-from fewlabels.features import table
+from fewlabels.features import copies, pretrained
+from fewlabels.features import to_classify as table
 from fewlabels.features.encoder import MakeBackbone
 from fewlabels.features.projection import Projection
+from fewlabels.features.to_classify import Survey
 from fewlabels.features.trunk import Views
 from fewlabels.flags import Parser, Settings, count, switch, whole
 from fewlabels.label_split import LabelSplit
+from fewlabels.messages import say
+from fewlabels.reading.sources import Data
 from fewlabels.tasks.parts import Task, read, stored_space, trunks
 from fewlabels.tasks.settings import add_answering_flags, add_flags, benchmark
 
@@ -30,50 +34,110 @@ def add_classifying_flags(parser: Parser, encoder: str) -> None:
     add("--n-val", type=whole, help="labelled images to hold out for validation")
     add("--split", metavar="FILE", help="another run's split.csv: use the same labelled and validation images")
     add("--balanced", action=switch, default=False, help="draw labelled batches equally from uneven classes")
+    add("--first-guess", action=switch, default=False, help="start the head from a fit to the pretrained features")
     add("--eval-every", type=count, help="steps between rows of metrics.csv (default: about a tenth of the run)")
 
 
 @dataclass
 class Classification(Task):
     split: LabelSplit
+    survey: Survey | None  # with --first-guess
+    drawn_from: LabelSplit  # the split, less the labels that are not trusted and the copies of unlabelled images
+
+    def linear_head(self) -> torch.nn.Linear:
+        head = super().linear_head()
+        if self.survey:
+            head.load_state_dict(self.survey.head)
+        return head
 
     def batches(self, start: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless pairs of a labelled and an unlabelled batch, as rows of x and y, from step `start` on."""
-        args, labelled = self.args, self.split.labelled
+        args, labelled, unlabelled = self.args, self.drawn_from.labelled, self.drawn_from.unlabelled
         if args.balanced:
             labelled = label_split.even_out(labelled, self.data.all.y)
         return zip(
             devices.batches(labelled.to(self.x.device), args.batch, (args.seed, 0), start),
-            devices.batches(self.split.unlabelled.to(self.x.device), args.unlabelled_batch, (args.seed, 1), start),
+            devices.batches(unlabelled.to(self.x.device), args.unlabelled_batch, (args.seed, 1), start),
             strict=True,
         )
+
+
+def split_for(args: Settings, data: Data) -> LabelSplit:
+    if args.split:
+        if not args.resume:
+            args.note_unused(("n_labels", "n_val"), "--split names the images")
+        return label_split.read(Path(args.split), data)
+    usual = None if args.labels else USUAL_LABELS.get(benchmark(vars(args)) or "")
+    n_val = args.n_val
+    if n_val is None and args.first_guess:
+        n_val = 0  # its accuracy is estimated by leaving labels out in turn, so none need be set aside
+    return label_split.draw(data, args.n_labels or usual, n_val, args.seed)
+
+
+def eval_interval(args: Settings, split: LabelSplit) -> int:
+    """A short trial must not spend its time on scoring: between two rows, at least as many images are trained on."""
+    usual = min(LONGEST_EVAL_INTERVAL, math.ceil(args.steps / ROWS_OF_METRICS))
+    return max(usual, (len(split.test) + len(split.val)) // (args.batch + args.unlabelled_batch))
+
+
+def study(
+    args: Settings, features: Tensor, emphasis: Tensor | None, data: Data, split: LabelSplit
+) -> tuple[Projection, Survey | None, Tensor]:
+    """From the training images' features: their space, the survey if one is wanted, and the distinct rows."""
+    labels = torch.full_like(data.train.y, -1)
+    labels[split.labelled] = data.train.y[split.labelled]
+    usable = torch.ones_like(labels, dtype=torch.bool).index_fill(0, split.val, False).nonzero()[:, 0]
+    original = torch.full_like(labels, -1)
+    original[usable] = usable[copies.originals(features[usable] if len(split.val) else features, emphasis)]
+    distinct = original[usable].unique()
+    space = table.fit_space(features, emphasis, labels, distinct)
+    survey = table.survey(space, features, labels, original, len(data.classes)) if args.first_guess else None
+    return space, survey, distinct
 
 
 def to_classify(args: Settings, make_backbone: MakeBackbone, views: Views, device: torch.device) -> Classification:
     """Images with a few labels. `views` are for pixels: a table has its own."""
     ranks.check_batches(args.batch, args.unlabelled_batch)
     args, data, encoder, checkpoint = read(args, make_backbone, device)
-    if args.split:
-        args.note_unused(("n_labels", "n_val"), "--split names the images")
-        split = label_split.read(Path(args.split), data)
-    else:
-        usual = None if args.labels else USUAL_LABELS.get(benchmark(vars(args)) or "")
-        split = label_split.draw(data, args.n_labels or usual, args.n_val, args.seed)
-    # A short trial must not spend its time on scoring: between two rows, at least as many images are trained on.
-    interval = min(LONGEST_EVAL_INTERVAL, math.ceil(args.steps / ROWS_OF_METRICS))
-    interval = max(interval, (len(split.test) + len(split.val)) // (args.batch + args.unlabelled_batch))
-    args = args.completed(n_labels=len(split.labelled), n_val=len(split.val), eval_every=args.eval_every or interval)
+    split = drawn_from = split_for(args, data)
+    eval_every = args.eval_every or eval_interval(args, split)
+    args = args.completed(n_labels=len(split.labelled), n_val=len(split.val), eval_every=eval_every)
 
-    space = stored_space(checkpoint, device)
+    space, survey, distinct = stored_space(checkpoint, device), None, torch.arange(len(data.train.y))
+    if (args.freeze or args.first_guess) and not (space and args.first_format == 1):
+        if args.freeze:
+            features, emphasis = data.train.x, data.emphasis
+        else:
+            first = encoder
+            if checkpoint:  # the stored encoder has learnt the labels, wrong ones too
+                devices.seed(device, args.seed)
+                first = pretrained.encoder_for(args, data.shape, make_backbone).run_on(device, args.precision)
+            assert first is not None
+            features, emphasis = ranks.shared(first.embed, data.train.x).cpu(), first.emphasis
+        fitted, survey, distinct = ranks.from_rank_zero(lambda: study(args, features, emphasis, data, split))
+        space = space or fitted.to(device)
+        unlabelled = split.unlabelled[torch.isin(split.unlabelled, distinct)]
+        drawn_from = replace(split, unlabelled=unlabelled if len(unlabelled) else split.unlabelled)
+    if survey:
+        drawn_from = replace(drawn_from, labelled=split.labelled[survey.labels[split.labelled] >= 0])
+        if dropped := len(split.labelled) - len(drawn_from.labelled):
+            say(f"{dropped:,} of the labels look wrong and are not learnt from: see `suspect` in predictions.csv.")
+
     if args.freeze:
-        features, n_train = data.all.x, len(data.train.y)
-        if space is None:
-            space = Projection(features.shape[1]).to(device)
-            table.fit_to_classify(space, features[:n_train], data.emphasis, split.labelled, data.all.y[split.labelled])
-            ranks.agree(space)
-        views = table.views_to_classify(devices.infer(space, features, device), n_train)
-        x = torch.arange(len(features), device=device)
+        assert space is not None
+        views = table.views(space, data.all.x, devices.infer(space, data.all.x, device), distinct)
+        x = torch.arange(len(data.all.y), device=device)
     else:
         x = devices.place(data.all.x, device)
     parts = args, device, *trunks(args, encoder, space), data.shape, data.classes, checkpoint
-    return Classification(*parts, data, x, data.all.y.to(x.device), views, split)
+    return Classification(
+        *parts,
+        data,
+        x,
+        data.all.y.to(x.device),
+        views,
+        split,
+        survey,
+        drawn_from,
+        distinct=distinct if args.freeze else None,
+    )

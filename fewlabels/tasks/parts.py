@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,13 @@ class Parts:
         parts = self.checkpoint["fitted"] if self.checkpoint else {}
         return {part: {name: t.to(self.device) for name, t in tensors.items()} for part, tensors in parts.items()}
 
+    def linear_head(self) -> nn.Linear:
+        """A classifier's last layer, as it starts. On a table, format 1's had no bias."""
+        head = nn.Linear(self.encoder.dim, len(self.classes), bias=not (self.frozen and self.args.first_format == 1))
+        if self.encoder.pretrained or self.frozen:
+            nn.init.zeros_(head.weight)  # random first guesses would undo what the encoder knows
+        return head
+
     def classifier(self, encoder: Trunk, head: nn.Module) -> Classifier:
         """The model that answers with this encoder and head. It shares their weights, so it learns as they do."""
         model = Classifier(self.frozen or encoder, head, self.shape, self.classes)
@@ -69,6 +76,7 @@ class Task(Parts):
     x: Tensor  # on the device, if it fits there
     y: Tensor  # beside x. -1 for no label
     views: Views
+    distinct: Tensor | None = field(default=None, kw_only=True)  # a table's training rows that are no copies
 
     def embed(self, encoder: Trunk, x: Tensor, weak: bool = False) -> Tensor:
         """z (N, D) of the plain or the weak views of x."""

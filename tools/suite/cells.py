@@ -10,7 +10,8 @@ import numpy as np
 TUNING_SETS = ("flowers", "eurosat", "dogs", "cifar10")
 HELD_OUT_SETS = ("steel", "cifar100")  # reported apart, and never used to choose a setting
 SHAPES = ("even", "10:1", "85%", "95:5", "60")
-LABELS_A_CLASS = {"2 labels": 2, "10 labels": 10, "unlabelled kinds": 5}
+KNOWLEDGE = ("2 labels", "10 labels", "unlabelled kinds")
+LABELS_BESIDE_UNLABELLED_KINDS = (2, 5, 10)  # a class, by turns for the seeds
 SEEDS = (0, 1, 2)
 
 EVEN_IMAGES, FEWEST_EVEN = 1500, 30  # in all, and in a class
@@ -52,8 +53,14 @@ def class_sizes(shape: str, n_classes: int, available: int) -> list[int]:
     return [majority] + [rest // others] * others
 
 
+def labels_a_class(knowledge: str, seed: int) -> int:
+    if knowledge == "unlabelled kinds":
+        return LABELS_BESIDE_UNLABELLED_KINDS[seed % len(LABELS_BESIDE_UNLABELLED_KINDS)]
+    return 0 if knowledge == "no labels" else int(knowledge.split()[0])
+
+
 def make_cell(folder: Path, name: str, shape: str, knowledge: str, seed: int) -> Cell:
-    """`knowledge` is one of LABELS_A_CLASS, or "no labels". A class never has more than half of its images labelled.
+    """`knowledge` is "N labels" a class, "unlabelled kinds" or "no labels". At most half of a class is labelled.
 
     With "unlabelled kinds" a third of the classes get no label; two classes get a third one that has none.
     """
@@ -69,7 +76,7 @@ def make_cell(folder: Path, name: str, shape: str, knowledge: str, seed: int) ->
         sizes[1:] = rng.permutation(sizes[1:]).tolist()  # so that they are not always the smallest
     rows, truth, given = [], [], []
     for c, size in enumerate(sizes):
-        labels = min(LABELS_A_CLASS.get(knowledge, 0), size // 2) if c < n_labelled else 0
+        labels = min(labels_a_class(knowledge, seed), size // 2) if c < n_labelled else 0
         rows += rng.permutation(np.flatnonzero(y == classes[c]))[:size].tolist()
         truth += [c] * size
         given += [c] * labels + [-1] * (size - labels)

@@ -1,0 +1,68 @@
+"""What labels say when they are left out in turn: which of them are wrong, and how accurate the answers are."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Z_95 = 1.96
+SHARPNESSES = (0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2)  # tried as factors of the logits
+ERROR_RATES = (0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3)
+CLEAN_PRIOR = 10  # as if so many more labels had been seen to be right
+FEWEST_TO_JUDGE = 3  # labels of a class. Of two that disagree, either may be the wrong one
+MOST_DROPPED = 0.4  # of a class's labels
+
+
+class Estimate(NamedTuple):
+    accuracy: float
+    low: float
+    high: float
+
+
+def wilson(hits: float, n: float) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    centre = (hits + Z_95**2 / 2) / (n + Z_95**2)
+    reach = Z_95 * math.sqrt(max(0, hits * (n - hits)) / n + Z_95**2 / 4) / (n + Z_95**2)
+    return max(0, centre - reach), min(1, centre + reach)
+
+
+def estimate(guess: Tensor, y: Tensor, shares: Tensor) -> Estimate:
+    """The accuracy on a folder whose classes have these shares (C,), from held-out guesses (L,) of the labels y.
+
+    People label about as many of each class, so each label stands for its class's share. Uneven weights leave fewer
+    labels' worth of evidence (Kish's effective sample size), and the interval is as wide as that.
+    """
+    weights = (shares.double() + 1e-9)[y] / y.bincount()[y]
+    weights /= weights.sum()
+    accuracy, n = float(weights[guess == y].sum()), float(1 / weights.square().sum())
+    return Estimate(accuracy, *wilson(accuracy * n, n))
+
+
+def chance_wrong(logits: Tensor, y: Tensor) -> Tensor:
+    """For each label (L,), the chance that it is wrong, from logits (L, C) that did not see it.
+
+    A label is the true class or, at some rate, any other. That rate and the logits' sharpness are those that explain
+    the labels best, so clean labels raise few alarms.
+    """
+    others = logits.shape[1] - 1
+    p = torch.stack([(sharpness * logits).softmax(1).gather(1, y[:, None])[:, 0] for sharpness in SHARPNESSES])
+    rate = torch.tensor(ERROR_RATES)[:, None, None]
+    wrong = rate * (1 - p) / others  # (rates, sharpnesses, L)
+    either = wrong + (1 - rate) * p
+    likelihood = either.log().sum(2) + CLEAN_PRIOR * (1 - rate[:, :, 0]).log()
+    weights = likelihood.flatten().softmax(0)
+    return weights @ (wrong / either).flatten(0, 1)
+
+
+def suspects(logits: Tensor, y: Tensor) -> Tensor:
+    """Which labels (L,) are more likely wrong than right."""
+    if not len(y):
+        return torch.zeros(0, dtype=torch.bool)
+    return (chance_wrong(logits, y) > 0.5) & (logits.argmax(1) != y) & (y.bincount()[y] >= FEWEST_TO_JUDGE)
+
+
+def trusted(y: Tensor, suspect: Tensor) -> Tensor:
+    """Which labels (L,) to train on. A class of mostly suspects is one that the features do not show, and keeps all."""
+    share = y.bincount(suspect.float()) / y.bincount().clamp(min=1)
+    return ~suspect | (share[y] > MOST_DROPPED)

@@ -1,0 +1,95 @@
+"""Features as data to classify: the space that a method sees them in, the head that it starts from, and their views.
+
+A view takes row numbers. Another view of an image is one of its nearest neighbours, which costs nothing to embed.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewlabels.answers import held_out
+from fewlabels.features import first_guess, neighbours
+from fewlabels.features.first_guess import Graph
+from fewlabels.features.projection import Projection
+from fewlabels.features.trunk import Views
+
+DIRECTIONS = 256
+UNLABELLED_SAMPLE, LABELLED_SAMPLE, SAMPLE_A_CLASS = 4000, 8000, 10  # the first guess learns from so many images
+WEAK_NEIGHBOURS, STRONG_DROPOUT = 5, 0.2
+
+
+class Survey(NamedTuple):
+    """What the labels and the features say before any training. It is on the CPU, and about the training images."""
+
+    head: dict[str, Tensor]  # the first guess, as a linear layer on z
+    rows: Tensor  # (M,) the distinct images that it learnt from
+    graph: Graph  # of those
+    labels: Tensor  # (N,) the labels that are trusted, or -1
+    held_out: Tensor  # (N,) each label's guess by a fit that did not see it or a copy of it, or -1
+    suspect: Tensor  # (N,) labels that are probably wrong
+
+
+def fit_space(features: Tensor, emphasis: Tensor | None, labels: Tensor, distinct: Tensor) -> Projection:
+    """The principal directions of the distinct images, seen from the middle of the labelled classes."""
+    space = Projection(features.shape[1], DIRECTIONS)
+    space.fit(features[neighbours.sample(distinct)], emphasis)
+    space.mean.copy_(first_guess.middle(features, labels))
+    return space
+
+
+def sample_to_learn_from(labels: Tensor, original: Tensor) -> tuple[Tensor, Tensor]:
+    """One of each set of copies, a labelled one if there is one (N,); and a bounded sample of those, as rows."""
+    is_first = (neighbours.places(original + 1, (labels >= 0).float()) == 0) & (original >= 0)
+    known, unknown = ((is_first & wanted).nonzero()[:, 0] for wanted in (labels >= 0, labels < 0))
+    n_classes = len(labels[known].unique())
+    chance = torch.rand(len(known), generator=torch.Generator().manual_seed(0))
+    in_turn = neighbours.places(labels[known], chance).argsort(stable=True)  # so that small classes keep all theirs
+    known = known[in_turn[: max(LABELLED_SAMPLE, SAMPLE_A_CLASS * n_classes)]]
+    unknown = neighbours.sample(unknown, max(UNLABELLED_SAMPLE, SAMPLE_A_CLASS * n_classes))
+    return is_first, torch.cat([known, unknown]).sort().values
+
+
+def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor, n_classes: int) -> Survey:
+    """Leave the labels out in turn to find the wrong ones, fit the first guess to the others, and centre `space` as
+    that guess needs it. `original` (N,) says which images are copies, and is -1 for those that must not be used."""
+    is_first, rows = sample_to_learn_from(labels, original)
+    if len(labels[rows].unique()) < len(labels.unique()):  # a class of nothing but copies of other classes' images
+        rows = torch.cat([rows, (labels >= 0).nonzero()[:, 0]]).unique()
+    u = space.components(features[rows])
+    graph = Graph.of(u)
+
+    known = (labels >= 0).nonzero()[:, 0]
+    guess = first_guess.fit(u, graph, labels[rows], n_classes)
+    logits = guess.logits(space.components(features[known]))  # held out already, if the sample lacks the image
+    in_sample = torch.isin(known, rows)
+    logits[in_sample] = first_guess.leave_out(u, graph, labels[rows], n_classes)
+    judged = ~logits[:, 0].isnan()
+
+    suspect, held = torch.zeros_like(is_first), torch.full_like(labels, -1)
+    suspect[known[judged]] = held_out.suspects(logits[judged], labels[known[judged]])
+    counted = judged & is_first[known]
+    held[known[counted]] = logits[counted].argmax(1)
+
+    dropped = known[~held_out.trusted(labels[known], suspect[known])]
+    labels = labels.index_fill(0, dropped, -1)
+    if len(dropped):
+        guess = first_guess.fit(u, graph, labels[rows], n_classes)
+    space.mean.copy_(first_guess.middle(features[rows], labels[rows]))
+    return Survey({"weight": guess.weight / space.dim**0.5, "bias": guess.bias}, rows, graph, labels, held, suspect)
+
+
+def views(space: Projection, features: Tensor, z: Tensor, rows: Tensor) -> Views:
+    """Views of z (N, P), whose neighbours are among `rows`."""
+    u = torch.cat([space.components(part.to(z.device)) for part in features[rows].split(4096)])
+    rows = rows.to(z.device)
+    near = torch.arange(len(z), device=z.device)[:, None].repeat(1, 1 + min(WEAK_NEIGHBOURS, len(rows) - 1))
+    near[rows, 1:] = rows[neighbours.nearest_others(first_guess.for_neighbours(u), WEAK_NEIGHBOURS)]
+    weak = partial(neighbours.random_neighbour, z, near)
+
+    def plain(rows: Tensor) -> Tensor:
+        return z[rows]
+
+    return Views(weak, lambda rows: F.dropout(weak(rows), STRONG_DROPOUT), plain, plain)
