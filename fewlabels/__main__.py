@@ -24,12 +24,14 @@ MOVED = "where the images are now (default: where the run read them)"
 
 def add_pick_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("dataset", metavar="DATASET", help="a folder of images, an .npz file or a benchmark's name")
+    add("dataset", metavar="DATASET", nargs="+", help="a folder of images, an .npz or .npy file, or a benchmark's name")
     add("-n", type=count, default=30, help="how many (default: 30)")
     add("--out", metavar="DIR", required=True, help="a new folder for to-label.csv and review.html")
     # The scripts define these, and their defaults. They are named again here, where torch is not imported.
     add = parser.add_argument_group("as for training", argument_default=argparse.SUPPRESS).add_argument
-    add("--labels", metavar="FILE.csv", help="the labels that you have so far")
+    add("--labels", action="append", metavar="FILE.csv", help="the labels that you have so far")
+    add("--image-column", metavar="HEADING|N", help="the label file's column of images, if two could be")
+    add("--label-column", metavar="HEADING|N", help="likewise, its column of labels")
     add("--data-dir", metavar="DIR", help="where benchmarks are kept")
     add("--image-size", type=side, help="shrink larger images to this")
     add("--encoder", help="dinov2-small, resnet18, or any other that the scripts take")
@@ -51,7 +53,7 @@ def add_audit_flags(parser: argparse.ArgumentParser) -> None:
     add("--labels", metavar="checked.csv", help="your labels for the sample: say what they show")
     add("--accuracy", type=accuracy, default=0.95, help="the accuracy to promise (default: 0.95)")
     add("--out", metavar="DIR", help="the sample's folder (default: RUN/audit)")
-    add("--dataset", metavar="PATH", help=MOVED)
+    add("--dataset", action="append", metavar="PATH", help=MOVED)
 
 
 def add_sort_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +62,7 @@ def add_sort_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", required=True, help="a new folder")
     add("--min-confidence", type=fraction, default=0.8, help="answers below this go under unsure/ (default: 0.8)")
     add("--link", action="store_true", help="make symbolic links, not copies")
-    add("--dataset", metavar="PATH", help=MOVED)
+    add("--dataset", action="append", metavar="PATH", help=MOVED)
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:

@@ -85,7 +85,7 @@ def test_sort_links_clusters_by_their_names(tmp_path):
     assert (tmp_path / "out" / "cat" / "2.png").readlink() == (tmp_path / "photos" / "2.png").resolve()
 
 
-@pytest.mark.parametrize(("confidence", "complaint"), [(1, r"no readable image '1\.png'"), ("x", "not a number")])
+@pytest.mark.parametrize(("confidence", "complaint"), [(1, r"no image '1\.png'"), ("x", "not a number")])
 def test_sort_writes_nothing_from_answers_that_do_not_fit(confidence, complaint, tmp_path):
     table = [("0.png", "a", confidence), ("1.png", "a", 1)]
     words = answers(tmp_path, "predictions.csv", "image label confidence", table)

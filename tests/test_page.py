@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from browser import COLOURS, chromium, save, type_label, visit, write_photos
+from PIL import Image
 from runs import rows
 
 import promatch
@@ -213,6 +214,26 @@ def test_a_page_of_100_000_images_is_small_and_shows_the_last(profile, tmp_path)
     assert tab.inner_text("#progress") == "100,000 of 100,000 images labelled"
     tab.fill("#search", data.all.names[thumbnails["order"][-1]])
     tab.wait_for_selector(".tile canvas")
+
+
+def test_images_that_a_label_file_held_out_stay_held_out(profile, tmp_path):
+    write_photos(tmp_path / "photos", NAMES[:5])
+    lines = ["image,label,split", "00.png,red,train", "01.png,red,test", "02.png,,test"]
+    (tmp_path / "old.csv").write_text("\n".join(lines))
+    tab = visit(profile, write(tmp_path / "run", load(str(tmp_path / "photos"), labels=tmp_path / "old.csv"), [1]))
+    type_label(tab, "green")
+    again = load(str(tmp_path / "photos"), labels=save(tab, tmp_path))
+    assert again.test.names == ["01.png", "02.png"] and again.all.y.tolist() == [1, 0, -1, 1, -1]
+
+
+def test_a_12_bit_image_is_shown_as_the_model_saw_it(profile, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for value in (2000, 4000):
+        Image.fromarray(np.full((16, 16), value, np.uint16)).save(tmp_path / "scans" / f"{value}.png")
+    tab = visit(profile, write(tmp_path / "run", load(str(tmp_path / "scans"))))
+    tile(tab, "4000.png").dblclick()
+    assert tab.locator("#large canvas").evaluate(MIDDLE_PIXEL) == pytest.approx([249] * 3, abs=4)
+    assert not tab.locator("img").count()
 
 
 def test_an_existing_page_is_kept(data, classified):

@@ -33,12 +33,11 @@ def check_path(path: Path) -> None:
 
 def describe(model: Model, example: Tensor, cluster_names: Mapping[str, str]) -> dict[str, Any]:
     """All that somebody needs to know to use the file."""
-    is_table = model.trunk.encoder is None
     about = {
-        "input": "embeddings" if is_table else "images",
+        "input": "images" if model.trunk.encoder else "embeddings",
         "dtype": str(example.dtype).removeprefix("torch."),
         "shape": ["batch", *model.shape],
-        "preparation": "Embed each item as the table's rows were." if is_table else model.shape.preparation(),
+        "preparation": model.shape.preparation(),
         "outputs": list(model(example)),
     }
     if isinstance(model, Classifier):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from fewlabels.csv_files import atomic
 from fewlabels.messages import BadInput
+from fewlabels.reading.folders import MARK
 
-MARKER = ".fewlabels"
 SOURCE = "source.json"  # in the folder of --predict, which has no config.json
 
 
 def mark(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / MARKER).touch()
+    (folder / MARK).touch()
 
 
 def note_source(folder: Path, settings: Mapping[str, object]) -> None:

@@ -3,15 +3,17 @@
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fewlabels import checkpoints
 from fewlabels.answers import folders
 from fewlabels.csv_files import printable, read_table
-from fewlabels.flags import Parser
 from fewlabels.messages import BadInput, some
-from fewlabels.reading import options
-from fewlabels.reading.sources import Data, Shape
+from fewlabels.reading import datasets
+from fewlabels.reading.layout import layout
+from fewlabels.reading.listing import Listing
 
 ANSWER_COLUMNS = {"predictions.csv": "label", "assignments.csv": "cluster"}
 CLUSTER_NAMES = "cluster-names.csv"
@@ -72,32 +74,31 @@ def read(folder: Path) -> Answered:
     raise BadInput(f"{folder} has no {' or '.join(ANSWER_COLUMNS)}: name the folder of a finished run or of --predict")
 
 
-def read_source(folder: Path) -> dict[str, object]:
-    """The settings with which the images were read, as far as the folder has them."""
+def read_source(folder: Path) -> dict[str, Any]:
+    """The settings that say where the images are, as far as the folder has them."""
     if (folder / "config.json").exists():
         return checkpoints.read_config(folder)
     if not (folder / folders.SOURCE).exists():
-        return {"dataset": None}
+        return {}
     try:
         return dict(json.loads((folder / folders.SOURCE).read_bytes()))
     except (ValueError, TypeError):
         raise BadInput(f"{folder / folders.SOURCE} is damaged") from None
 
 
-def read_images(folder: Path, dataset: str | None, names: list[str]) -> tuple[Data, list[int]]:
-    """The data that was answered for, from `dataset` if it has moved, and the row of each of these images."""
-    parser = Parser(None, ())
-    options.add_flags(parser)
-    args = parser.restore(read_source(folder) | {"labels": None} | ({"dataset": dataset} if dataset else {}))
-    if not args.dataset:
+def find_images(folder: Path, moved_to: list[str] | None, names: list[str]) -> Listing:
+    """These images, in this order, of the data that `folder` answers for. None is decoded."""
+    source = read_source(folder)
+    dataset = moved_to or source.get("dataset")
+    if not dataset:
         raise BadInput(f"{folder} does not say where its images are: add --dataset PATH")
-    sides = vars(args).get("shape", ())
-    shape = Shape.restore(sides, args.reading) if len(sides) > 1 else None  # a table's --dataset may be its images
+    data_dir = Path(source.get("data_dir", "data")).expanduser()
     try:
-        data = options.read(args, shape)
+        listing = datasets.list_datasets(dataset, data_dir, partial(layout, strict=False), may_be_image=True)
     except BadInput as error:
         raise BadInput(f"{error}. If the images have moved, add --dataset PATH") from None
-    row_of = {printable(name).strip(): row for row, name in enumerate(data.all.names)}
+    row_of = {printable(name).strip(): row for row, name in enumerate(listing.names)}
     if missing := [name for name in names if name not in row_of]:
-        raise BadInput(f"{args.dataset} has no readable image {some(missing)}, for which {folder} has an answer")
-    return data, [row_of[name] for name in names]
+        where = " with ".join(datasets.listed(dataset))
+        raise BadInput(f"{where} has no image {some(missing)}, for which {folder} has an answer")
+    return listing.take([row_of[name] for name in names])

@@ -9,11 +9,17 @@ import numpy as np
 
 from fewlabels.answers import audit, folders, page
 from fewlabels.answers.page.command import CHECKED, command_line
+from fewlabels.answers.page.pictures import LARGEST_SIDE
 from fewlabels.commands import answered
 from fewlabels.commands.answered import CLUSTER_NAMES, Answer, Answered
 from fewlabels.csv_files import atomic, write_csv
 from fewlabels.messages import BadInput, say, some
-from fewlabels.reading.label_files import read_labels
+from fewlabels.reading.contents import read_contents
+from fewlabels.reading.image_names import Finder
+from fewlabels.reading.label_columns import Columns
+from fewlabels.reading.label_files import read_file
+from fewlabels.reading.listing import natural
+from fewlabels.reading.sources import as_data
 
 TO_CHECK = "to-check.csv"
 SAMPLE = "sample.json"  # the record of the draw: to-check.csv is the user's to edit
@@ -49,11 +55,12 @@ def write_sample(args: argparse.Namespace, out: Path, found: Answered, sample: l
     words += ["--accuracy", args.accuracy, *(["--out", out.resolve()] if args.out else [])]
     if not ((out / SAMPLE).exists() and read_sample(out) == sample):
         folders.check_unused(out)
-        data, rows = answered.read_images(Path(args.run), args.dataset, sample)
-        classes = sorted(set(found.labels().values()))
+        listing = answered.find_images(Path(args.run), args.dataset, sample)
+        data = as_data(read_contents(listing, LARGEST_SIDE, None, None), listing.ordered_classes(), fingerprint="")
+        classes = sorted(set(found.labels().values()), key=natural)
         folders.mark(out)
         write_csv(out / TO_CHECK, ["image", "label"], [(image, "") for image in sample])
-        page.write_blind(out, data, rows, classes=classes, next_command=command_line(*words))
+        page.write_blind(out, data, classes=classes, next_command=command_line(*words))
         with atomic(out / SAMPLE) as file:
             file.write(json.dumps(sample, indent=0).encode())
     say(f"Label the {len(sample):,} images in {out / page.NAME}, or in {TO_CHECK} saved as {CHECKED}. Then run:")
@@ -65,7 +72,10 @@ def read_checks(path: Path, found: Answered, sample: list[str]) -> dict[str, str
     if not path.is_file():
         raise BadInput(f"there is no label file {path}")
     images = [answer.image for answer in found.answers]
-    labels = {images[row]: label for row, label in read_labels(path, images).items()}
+    checked = read_file(path, Finder(images, ""), Columns(), set(found.labels().values()))
+    if checked.are_answers:
+        raise BadInput(f"{path} holds a model's answers; an audit takes your own labels for the sample")
+    labels = {images[row]: label for row, label in checked.given.items()}
     done = [place for place, image in enumerate(sample) if image in labels]
     if not done:
         raise BadInput(f"{path} labels no image of the sample")

@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     _, data, _, _ = tasks.read(asked, wrn.backbone, devices.start(asked.device))
     if (data.train.y >= 0).all():
         if asked.labels:
-            raise BadInput(f"{asked.labels} labels every training image, so there is nothing to pick")
-        say(f"{args.dataset} has a label for every training image. Picking as if it had none.")
+            raise BadInput("--labels covers every training image, so there is nothing to pick")
+        say("Every training image has a label. Picking as if it had none.")
         data.all.y[: len(data.train.y)] = -1  # train.y is a slice of it
     n_unlabelled = int((data.train.y < 0).sum())
     rows = picks.choose(data.train.x, data.emphasis, data.train.y, min(args.n, n_unlabelled), asked.seed).tolist()

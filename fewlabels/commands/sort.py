@@ -15,10 +15,13 @@ from fewlabels.commands import answered
 from fewlabels.commands.answered import Answer, Answered
 from fewlabels.csv_files import write_csv
 from fewlabels.messages import BadInput, Progress, say
+from fewlabels.reading.contents import read_contents
+from fewlabels.reading.listing import Listing
 
 UNSURE, LIST = "unsure", "sorted.csv"
 FORBIDDEN = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$')  # in a name, on one system or another
 DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)  # no file on Windows has such a name
+LARGEST_SIDE = 4096  # of a PNG that is made from an array
 LONGEST_NAME = 200  # bytes, which leaves room for a number and an ending
 
 
@@ -74,6 +77,13 @@ def check_room(files: Sequence[Path], out: Path) -> None:
         raise BadInput(f"the copies need {needed / 1e9:.1f} GB, and {disk} has {free / 1e9:.1f} GB free: try --link")
 
 
+def pixels_of(arrays: Listing) -> Tensor:
+    pictures = read_contents(arrays, LARGEST_SIDE, None, None).pictures
+    if not isinstance(pictures, Tensor):
+        raise BadInput("these answers are for a table of embeddings; if its rows name images, add --dataset FOLDER")
+    return pictures
+
+
 def place(source: Path | Tensor, target: Path, link: bool) -> None:
     """No hard links: editing one would change the user's own file."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -90,18 +100,17 @@ def run(args: argparse.Namespace) -> None:
     folders.check_unused(out)
     found = answered.read(folder)
     images = [answer.image for answer in found.answers]
-    data, rows = answered.read_images(folder, args.dataset, images)
-    if data.pictures is None:
-        raise BadInput(f"{folder} answers for a table of embeddings; if its rows name images, add --dataset FOLDER")
-    if data.paths and not args.link:
-        check_room([data.paths[row] for row in rows], out)
+    listing = answered.find_images(folder, args.dataset, images)
+    if listing.paths and not args.link:
+        check_room(listing.paths, out)
+    sources = listing.paths or pixels_of(listing)
 
-    targets = plan(found, args.min_confidence, are_files=bool(data.paths))
+    targets = plan(found, args.min_confidence, are_files=bool(listing.paths))
     folders.mark(out)
-    progress = Progress("image", 0, len(rows))
-    for done, (row, target) in enumerate(zip(rows, targets, strict=True), 1):
-        place(data.paths[row] if data.paths else data.pictures[row], out / target, args.link)
-        progress.show(done)
+    progress = Progress("image", 0, len(targets))
+    for row, target in enumerate(targets):
+        place(sources[row], out / target, args.link)
+        progress.show(row + 1)
     write_csv(out / LIST, ["image", "file"], zip(images, map(str, targets), strict=True))
     n_unsure = sum(target.parts[0] == UNSURE for target in targets)
     say(f"Sorted {len(targets):,} images into {out}; {n_unsure:,} of them are under {UNSURE}/.")

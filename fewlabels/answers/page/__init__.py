@@ -15,6 +15,7 @@ from fewlabels.answers.page import pictures
 from fewlabels.answers.page.command import CHECKED, LABELS, next_command
 from fewlabels.csv_files import atomic, printable
 from fewlabels.reading.sources import Data
+from fewlabels.reading.split_names import HELD_OUT, split_name
 
 __all__ = ["next_command", "write", "write_blind"]
 
@@ -47,6 +48,7 @@ def write(
         "classes": every_class,
         "old": renumbered[data.all.y].tolist(),
         "firstHeldOut": len(data.train.y),
+        "savesSplit": not names_tell_split(data.test.names),
         "toLabel": whole_numbers(to_label),
     }
     for column in columns.keys() & {"label", "runner_up"}:
@@ -55,14 +57,20 @@ def write(
         table[column] = whole_numbers(columns[column])
     for column in columns.keys() & {"confidence", "novelty"}:
         table[column] = whole_numbers(torch.as_tensor(columns[column]).nan_to_num(0, 0, 0).mul(THOUSANDTHS).round())
-    rows = range(len(data.all.y))
-    render(folder, data, rows, table | {"saveAs": LABELS, "nextCommand": next_command})
+    render(folder, data, table | {"saveAs": LABELS, "nextCommand": next_command})
 
 
-def write_blind(folder: Path, data: Data, rows: Sequence[int], *, classes: Sequence[str], next_command: str) -> None:
-    """The page of an audit: only these rows, in this order, and nothing that could sway the person who labels them."""
-    table = {"classes": list(classes), "old": [-1] * len(rows), "firstHeldOut": len(rows)}
-    render(folder, data, rows, table | {"toLabel": [*range(len(rows))], "saveAs": CHECKED, "nextCommand": next_command})
+def write_blind(folder: Path, sample: Data, *, classes: Sequence[str], next_command: str) -> None:
+    """The page of an audit: every image is to be labelled, in order, and nothing may sway the person who does it."""
+    n = len(sample.all.y)
+    table = {"classes": list(classes), "old": [-1] * n, "firstHeldOut": n, "toLabel": list(range(n))}
+    render(folder, sample, table | {"saveAs": CHECKED, "nextCommand": next_command})
+
+
+def names_tell_split(held_out: Sequence[str]) -> bool:
+    """If they do not, a label file held these images out, and the one that Save gives must do so again."""
+    parents = {name.rpartition("/")[0] for name in held_out}
+    return all(HELD_OUT in (split_name(part).role for part in parent.split("/")) for parent in parents)
 
 
 def whole_numbers(column: Column) -> list[int]:
@@ -78,11 +86,12 @@ def as_script(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
 
 
-def render(folder: Path, data: Data, rows: Sequence[int], table: dict[str, Any]) -> None:
+def render(folder: Path, data: Data, table: dict[str, Any]) -> None:
     if (folder / NAME).exists():
         return
-    names = [data.all.names[row] for row in rows]
-    files = [data.paths[row] for row in rows] if data.paths else [None] * len(rows)
+    names = data.all.names
+    # A browser knows nothing of the data's own scale, and would show a 12-bit image as black.
+    files = data.paths if data.paths and not data.shape.levels else [None] * len(names)
     links, linked = pictures.links(folder, names, files)
     about = {"id": uuid.uuid4().hex, "title": folder.resolve().name, "names": names, "links": links}
     parts = {
@@ -93,7 +102,7 @@ def render(folder: Path, data: Data, rows: Sequence[int], table: dict[str, Any])
     room = MOST_BYTES - sum(len(part.encode()) for part in parts.values())
     thumbnails = None
     if data.pictures is not None:
-        thumbnails = pictures.thumbnails(folder, data.pictures, torch.tensor(rows), table, linked, room)
+        thumbnails = pictures.thumbnails(folder, data.pictures, table, linked, room)
     html = Template(source(NAME)).substitute(parts, thumbnails=as_script(thumbnails))
     with atomic(folder / NAME) as file:
         file.write(html.encode())

@@ -18,6 +18,9 @@ from torch import Tensor
 from fewlabels.answers import folders
 from fewlabels.csv_files import printable
 from fewlabels.features.neighbours import places
+from fewlabels.reading.image_files import Thumbnails
+
+Pictures = Tensor | Thumbnails  # uint8 N×C×h×w
 
 BESIDE = "review-pictures"  # the folder of the thumbnails that are needed and do not fit into the page
 SHOWN_BY_BROWSERS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif")
@@ -75,14 +78,14 @@ def by_prominence(table: Mapping[str, Any], n: int) -> Tensor:
     return rank.argsort(stable=True)
 
 
-def take(pictures: Tensor, rows: Tensor) -> Tensor:
+def take(pictures: Pictures, rows: Tensor) -> Tensor:
     if not isinstance(pictures, Tensor):
         return pictures[rows]
     pixels = pictures.permute(0, 2, 3, 1).numpy()  # numpy picks rows of bytes five times as fast as torch
     return torch.from_numpy(pixels[rows.numpy()]).permute(0, 3, 1, 2)
 
 
-def strips(pictures: Tensor, rows: Tensor, side: int) -> Iterator[tuple[int, bytes]]:
+def strips(pictures: Pictures, rows: Tensor, side: int) -> Iterator[tuple[int, bytes]]:
     """JPEGs of these rows, none wider or higher than `side`, each with the number that it holds."""
     height, width = pictures.shape[2:]
     scale = min(1, side / max(height, width))
@@ -103,23 +106,21 @@ def strips(pictures: Tensor, rows: Tensor, side: int) -> Iterator[tuple[int, byt
         yield len(tiles), jpeg.getvalue()
 
 
-def thumbnails(
-    folder: Path, pictures: Tensor, rows: Tensor, table: Mapping[str, Any], linked: Tensor, room: int
-) -> dict[str, Any]:
-    """Strips for the page's images, which are `pictures[rows]`, and the `order` in which the strips hold them.
+def thumbnails(folder: Path, pictures: Pictures, table: Mapping[str, Any], linked: Tensor, room: int) -> dict[str, Any]:
+    """Strips for the page's images, and the `order` in which the strips hold them.
 
     The most prominent are embedded, in at most `room` bytes. Of the others, those that are not `linked` to a file get
     strips in a folder beside the page.
     """
-    order = by_prominence(table, len(rows))
-    side = int(math.sqrt(ALL_PIXELS / len(rows))) // 16 * 16
+    order = by_prominence(table, len(pictures))
+    side = int(math.sqrt(ALL_PIXELS / len(pictures))) // 16 * 16
     side = min(LARGEST_SIDE, max(SMALLEST_SIDE, side))
     n_large = min(MOST_LARGE, len(table["toLabel"]))
-    room = min(MOST_EMBEDDED_BYTES, room - BYTES_A_ROW * len(rows))
+    room = min(MOST_EMBEDDED_BYTES, room - BYTES_A_ROW * len(pictures))
 
     def all_strips() -> Iterator[tuple[int, bytes]]:
-        yield from strips(pictures, rows[order[:n_large]], LARGEST_SIDE)
-        yield from strips(pictures, rows[order[n_large:]], side)
+        yield from strips(pictures, order[:n_large], LARGEST_SIDE)
+        yield from strips(pictures, order[n_large:], side)
 
     made: list[dict[str, Any]] = []
     n_embedded = 0
@@ -135,7 +136,7 @@ def thumbnails(
     left = left[~linked[left]]
     if len(left):
         folders.mark(folder / BESIDE)
-    for number, (count, jpeg) in enumerate(strips(pictures, rows[left], side)):
+    for number, (count, jpeg) in enumerate(strips(pictures, left, side)):
         (folder / BESIDE / f"{number}.jpg").write_bytes(jpeg)
         made.append({"count": count, "address": f"{BESIDE}/{number}.jpg"})
     return {"strips": made, "order": torch.cat([order[:n_embedded], left]).tolist()}

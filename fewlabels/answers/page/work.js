@@ -113,7 +113,11 @@ class Work {
   }
 
   csv() {
-    return csvText([["image", "label"], ...this.labelled().map((row) => [TABLE.names[row], this.label(row)])]);
+    const cells = (row) => [TABLE.names[row], this.label(row)];
+    if (!TABLE.savesSplit) return csvText([["image", "label"], ...this.labelled().map(cells)]);
+    const rows = ROWS.filter((row) => this.label(row) || isHeldOut(row));
+    const withSplit = (row) => [...cells(row), isHeldOut(row) ? "test" : "train"];
+    return csvText([["image", "label", "split"], ...rows.map(withSplit)]);
   }
 
   clusterNamesCsv(clusters) {
