@@ -121,6 +121,8 @@ def relabelled(folder, names, own=None, **files):
         ("image,daisy,rose", "{i}.jpg,{even},{odd}"),
         ("id,daisy,rose", "{i},{even}.0,{odd}.0"),
         (",image,label_daisy,label_rose", "{n},{i}.jpg,{Even},{Odd}"),
+        ("image,patient_id,daisy,rose,tulip,note", "{i}.jpg,p{odd},{even},{odd},,seen {n}"),
+        ("id,daisy,rose", "{i:.18e},{even:.18e},{odd:.18e}"),
         (",label", "{i},{kind}"),
         (",0,1", "{n},{i}.jpg,{kind}"),
         ("0,1", "{i}.jpg,{kind}"),
@@ -216,6 +218,7 @@ def test_named_clusters_label_their_images(tmp_path):
     )
     listing = relabelled(tmp_path, NUMBERED[:5], **{"cluster-names": "cluster,label\n0,cat\n1,\n2,cat\n"})
     assert listing.labels == ["cat", "", "cat", "cat", ""] and listing.labels_are_answers
+    assert relabelled(tmp_path, NUMBERED[:5], b="label;cluster\ndog;1.0\n").labels == ["", "dog", "", "", "dog"]
     (tmp_path / "assignments.csv").unlink()
     with pytest.raises(BadInput, match="must lie beside"):
         read_labels(tmp_path / "cluster-names.csv", NUMBERED)

@@ -131,7 +131,7 @@ def test_dropped_pages_are_reported(tmp_path, capsys):
 
 def test_a_file_that_would_take_too_much_memory_is_not_decoded(tmp_path, monkeypatch):
     Image.new("RGB", (300, 300)).save(tmp_path / "a.jpg", progressive=True)
-    monkeypatch.setattr(pixels, "MEMORY", 500_000)
+    monkeypatch.setattr(pixels, "MEMORY", 200_000)
     with pytest.raises(Unreadable, match="decoding it would take"):
         decode(tmp_path / "a.jpg", SHAPE)
 

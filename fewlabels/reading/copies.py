@@ -7,9 +7,10 @@ from PIL import Image
 
 SKETCH_SIDE = 24
 SKETCH_BYTES = 3 * SKETCH_SIDE**2
-# How far saving again or resizing may move a sketch: on the whole, as a share of its contrast; and in grey levels,
-# at any one place and in its mean.
-MOST_CHANGE, MOST_LOCAL_CHANGE, MOST_SHIFT = 0.1, 24, 1.5
+# How far saving again or resizing may move a sketch's brightness: on the whole, as a share of its contrast; and in
+# grey levels, at any one place and in its mean. JPEG treats colour more roughly, so that has a limit of its own.
+MOST_CHANGE, MOST_LOCAL_CHANGE, MOST_SHIFT, MOST_COLOUR_CHANGE = 0.15, 24, 1.5, 8
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 LEAST_CONTRAST = 4  # grey levels. Flatter pictures are all alike
 # A copy is this many times nearer to its original than to the training image of this rank. Photos of one machine
 # part, or scans of one form, are all near each other, and so none of them is taken for a copy.
@@ -59,11 +60,13 @@ def coarsened(sketches: np.ndarray) -> np.ndarray:
 
 
 def original_among(copy: np.ndarray, candidates: np.ndarray) -> int | None:
-    differences = candidates.astype(np.float32) - copy
+    colours = (candidates.astype(np.float32) - copy).reshape(len(candidates), -1, 3)
+    differences = colours @ LUMA
     changes = np.sqrt(np.square(differences).mean(1))
     best = int(changes.argmin())
     if np.abs(differences[best]).max() > MOST_LOCAL_CHANGE or abs(differences[best].mean()) > MOST_SHIFT:
         return None
-    contrast = np.sqrt(copy.reshape(-1, 3).var(0).mean())
+    contrast = (copy.reshape(-1, 3) @ LUMA).std()
+    is_near = changes[best] <= MOST_CHANGE * contrast and np.sqrt(np.square(colours[best]).mean()) <= MOST_COLOUR_CHANGE
     stands_out = len(changes) < RIVAL_RANK or STANDS_OUT * changes[best] <= changes.max()
-    return best if stands_out and contrast >= LEAST_CONTRAST and changes[best] <= MOST_CHANGE * contrast else None
+    return best if is_near and stands_out and contrast >= LEAST_CONTRAST else None

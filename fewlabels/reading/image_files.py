@@ -24,7 +24,8 @@ from fewlabels.reading.copies import SKETCH_BYTES, sketch
 from fewlabels.reading.pixels import Facts, Unreadable
 from fewlabels.reading.shape import Shape
 
-THREADS = min(os.cpu_count() or 1, 16)  # they are enough: Pillow lets go of the interpreter while it works
+# Pillow lets go of the interpreter while it works, so threads are enough. Each keeps some of the memory that it frees.
+THREADS = min(os.cpu_count() or 1, 8)
 AHEAD, AHEAD_BYTES = 512, 80_000_000  # the most files, and decoded pixels, that wait for the reader
 THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 96, 90
 SIDE_STEP = 32

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -13,7 +14,7 @@ from fewlabels.reading.folders import has_image_ending
 from fewlabels.reading.split_names import HELD_OUT, TRAIN, split_name
 
 ARRAY_ROW = re.compile(r"(train|val|test)/\d+")
-WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0+)?")  # a spreadsheet drops an id's zeros, and pandas may add .0
+NUMBER = re.compile(r"-?\d{1,30}(\.\d{0,30})?(e[+-]\d\d)?", re.IGNORECASE)
 LABEL_STUDIO = re.compile(r".*/upload/(\d+/)?[0-9a-f]{8}-|.*/local-files/\?d=")  # what it puts before a name
 URL_QUERY = re.compile(r"\?.*")
 
@@ -25,6 +26,14 @@ class Match(NamedTuple):
 
 def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", printable(name)).replace("\\", "/").strip().removeprefix("./")
+
+
+def whole_number(cell: str) -> str | None:
+    """7 for 007, 7.0 and 7.000e+00, as spreadsheets, pandas and numpy respell it. None for anything else."""
+    if not NUMBER.fullmatch(cell):
+        return None
+    value = Decimal(cell)
+    return str(int(value)) if value == int(value) else None
 
 
 def is_file_name(cell: str) -> bool:
@@ -102,5 +111,4 @@ class Finder:
 
 
 def respell(name: str) -> str:
-    number = WHOLE_NUMBER.fullmatch(name)
-    return number[1] if number else name.replace(" ", "_")
+    return whole_number(name) or name.replace(" ", "_")

@@ -1,12 +1,13 @@
 """Which row of a table is its header, which column names the images, and which gives their labels."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewlabels.messages import BadInput, some
-from fewlabels.reading.image_names import Finder, is_file_name
+from fewlabels.reading.image_names import NUMBER, Finder, is_file_name, whole_number
 from fewlabels.reading.split_names import words
 
 MAX_CELLS = 50_000_000
@@ -17,7 +18,7 @@ LABEL_WORDS = {"label", "labels", "class", "classes", "classname", "category", "
 ID_WORDS = {"id", "name", "no", "nr", "number", "index", "idx", "code", "true"}  # they may stand beside either
 COUNTER_HEADINGS = {"", "index", "idx", "row", "row id", "row number", "unnamed 0", "level 0", "no", "nr", "n"}
 SPLIT_HEADINGS = {"split", "set", "subset", "data set", "dataset", "usage"}
-YES, NO = {"1", "1.0", "true", "yes", "x"}, {"", "0", "0.0", "false", "no"}
+YES, NO = {"1", "true", "yes", "x"}, {"", "0", "false", "no", "nan", "na"}  # in a one-hot column
 
 
 class Columns(NamedTuple):
@@ -34,7 +35,14 @@ def is_heading_of(cell: str, kind: set[str]) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    return cell.replace(".", "", 1).isdigit()
+    return bool(NUMBER.fullmatch(cell))
+
+
+@functools.lru_cache(1024)
+def mark(cell: str) -> bool | None:
+    """What a cell of a one-hot column says, or None if it cannot be one."""
+    plain = whole_number(cell) or cell.casefold()
+    return plain in YES if plain in YES | NO else None
 
 
 @dataclass
@@ -126,16 +134,16 @@ def as_table(rows: list[list[str]], find: Finder, columns: Columns, where: str) 
 def first_count(table: Table, column: int) -> int | None:
     """0 or 1, if the column counts up from there."""
     cells = table.cells(column)
-    return next((start for start in (0, 1) if all(cell == str(i) for i, cell in enumerate(cells, start))), None)
+    return next(
+        (start for start in (0, 1) if all(whole_number(cell) == str(i) for i, cell in enumerate(cells, start))), None
+    )
 
 
 def is_counter(table: Table, column: int) -> bool:
     """Row numbers, as pandas and R write them. Sorting or sampling may have shuffled them."""
-    if not any(table.header):
+    if not any(table.header) or " ".join(words(table.header[column])) not in COUNTER_HEADINGS:
         return False
-    if " ".join(words(table.header[column])) not in COUNTER_HEADINGS:
-        return False
-    return all(row[column].isdigit() for row in table.body[:SAMPLE_ROWS] if sum(map(bool, row)) > 1)
+    return all(is_number(row[column]) for row in table.body[:SAMPLE_ROWS] if sum(map(bool, row)) > 1)
 
 
 def image_column(table: Table, find: Finder, label: Sequence[int]) -> int:
@@ -191,7 +199,7 @@ def check_not_counting(table: Table, find: Finder, column: int, others: list[int
 def one_hot(table: Table, columns: Sequence[int]) -> bool:
     """Whether these are a column for each class."""
     is_headed = len(columns) > 1 and all(table.header[column] for column in columns)
-    return is_headed and all(row[column].casefold() in YES | NO for row in table.body for column in columns)
+    return is_headed and all(mark(row[column]) is not None for row in table.body for column in columns)
 
 
 def split_column(table: Table) -> int | None:
@@ -200,42 +208,62 @@ def split_column(table: Table) -> int | None:
     )
 
 
+def headed_as_labels(table: Table, columns: list[int]) -> list[int]:
+    """`label` beats the other headings of labels, and they beat `cluster`."""
+    headings = {column: table.header[column].casefold() for column in columns}
+    return (
+        [column for column in columns if headings[column] == "label"]
+        or [column for column in columns if is_heading_of(table.header[column], LABEL_WORDS)]
+        or [column for column in columns if headings[column] == "cluster"]
+    )
+
+
+def could_be_labels(table: Table, image: int) -> list[int]:
+    """The columns that are not blank, a counter, the split, or more names of files."""
+
+    def is_something_else(column: int) -> bool:
+        counts = is_counter(table, column) and bool(column < image or table.header[column])
+        filled = filter(None, table.cells(column))
+        names_files = is_heading_of(table.header[column], IMAGE_WORDS) or all(map(is_file_name, filled))
+        return counts or names_files or column == split_column(table)
+
+    found = [column for column in range(len(table.header)) if column != image and not is_something_else(column)]
+    is_counted = (
+        len(found) > 1 and found[0] < image and len(table.body) > 3 and first_count(table, found[0]) is not None
+    )
+    return found[1:] if is_counted else found
+
+
+def one_hot_columns(table: Table, image: int, candidates: list[int]) -> list[int]:
+    """Those of 0 and 1, unless another candidate could be the labels too: ids and notes cannot, as none is repeated."""
+    others = [column for column, heading in enumerate(table.header) if heading and column != image]
+    binary = [column for column in others if all(mark(cell) is not None for cell in table.cells(column))]
+    for column in set(candidates) - set(binary):
+        filled = list(filter(None, table.cells(column)))
+        if len(set(filled)) < len(filled) and "id" not in words(table.header[column]):
+            return []
+    has_marks = any(mark(row[column]) for row in table.body for column in binary)
+    return binary if len(binary) > 1 and has_marks else []
+
+
 def label_columns(table: Table, image: int) -> list[int]:
-    """The column headed as labels, or else the only other one; or a one-hot column for each class."""
-    others = [column for column in range(len(table.header)) if column != image]
-    filled = [column for column in others if any(table.cells(column))]
-    unexplained = [
-        column
-        for column in filled
-        if not (is_counter(table, column) and (column < image or table.header[column]))
-        and column != split_column(table)
-        and not is_heading_of(table.header[column], IMAGE_WORDS)
-        and not all(is_file_name(row[column]) for row in table.body[:SAMPLE_ROWS] if row[column])
-    ]
-    for found in (
-        [column for column in others if table.header[column].casefold() == "label"],
-        [column for column in filled if is_heading_of(table.header[column], LABEL_WORDS)],
-        [column for column in filled if table.header[column].casefold() == "cluster"],
-    ):
-        if found:
-            break
-    else:
-        found = unexplained
-        if one_hot(table, found):
-            return found
-        if len(found) > 1 and found[0] < image and len(table.body) > 3 and first_count(table, found[0]) is not None:
-            found = found[1:]  # a counter by its numbers, if not by its heading
+    """The column headed as labels; or a one-hot column for each class; or else the only one that could be labels."""
+    found = headed_as_labels(table, [column for column in range(len(table.header)) if column != image])
+    if not found:
+        found = could_be_labels(table, image)
+        if binary := one_hot_columns(table, image, found):
+            return binary
     if not found:
         raise BadInput(f"{table.where} has names but no labels: it needs rows like 'cats/1.jpg,cat'")
+    if len(found) == 1:
+        return found
     # class_id and class_name say the same thing twice, and the names are the better way to say it.
     named = [column for column in found if not all(is_number(cell) for cell in table.cells(column) if cell)]
     pairs = {tuple(row[column] for column in found) for row in table.body}
     say_the_same = len(pairs) < len(table.body) and all(len(set(table.cells(c))) == len(pairs) for c in found)
     if say_the_same and any(table.header) and len(named) == 1:
         return named
-    if len(found) > 1:
-        raise BadInput(f"{table.where}: {table.called(found)} could each be the labels; choose with --label-column")
-    return found
+    raise BadInput(f"{table.where}: {table.called(found)} could each be the labels; choose with --label-column")
 
 
 def names_and_labels(table: Table, find: Finder, columns: Columns) -> list[tuple[str, str]]:
@@ -260,7 +288,7 @@ def names_and_labels(table: Table, find: Finder, columns: Columns) -> list[tuple
         headings = [heading.partition("_")[2] or heading for heading in headings]
     pairs = []
     for row in table.body:
-        ones = [heading for heading, column in zip(headings, label, strict=True) if row[column].casefold() in YES]
+        ones = [heading for heading, column in zip(headings, label, strict=True) if mark(row[column])]
         if len(ones) > 1:
             advice = "an image has one class; --label-column picks one column"
             raise BadInput(f"{table.where}: {row[image]!r} has {len(ones)} labels, {some(ones)}, but {advice}")

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from fewlabels.csv_files import read_table
 from fewlabels.messages import BadInput, some
 from fewlabels.reading import label_json
-from fewlabels.reading.image_names import Finder, split_of
+from fewlabels.reading.image_names import Finder, split_of, whole_number
 from fewlabels.reading.label_columns import (
     IMAGE_WORDS,
     Columns,
@@ -26,7 +25,6 @@ from fewlabels.reading.split_names import HELD_OUT, TRAIN, split_name
 MAX_BYTES = 500_000_000
 NO_LABEL = frozenset({"nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "-1", "-1.0",
                       "unlabeled", "unlabelled"})  # fmt: skip
-FLOATED = re.compile(r"\d+\.0")  # pandas writes a column of whole numbers so if one is missing
 
 
 @dataclass
@@ -47,7 +45,7 @@ def table_in(path: Path, find: Finder, columns: Columns) -> Table:
 
 def is_cluster_names(table: Table) -> bool:
     headings = [heading.casefold() for heading in table.header]
-    return headings[:2] == ["cluster", "label"] and not any(is_heading_of(h, IMAGE_WORDS | {"id"}) for h in headings)
+    return {"cluster", "label"} <= set(headings) and not any(is_heading_of(h, IMAGE_WORDS | {"id"}) for h in headings)
 
 
 def by_cluster(names: Table, path: Path, find: Finder) -> list[tuple[str, str]]:
@@ -56,14 +54,15 @@ def by_cluster(names: Table, path: Path, find: Finder) -> list[tuple[str, str]]:
     if not beside.is_file():
         raise BadInput(f"{path} names clusters, so it must lie beside their assignments.csv, in the run's folder")
     label_of: dict[str, str] = {}
-    for cluster, label, *_ in names.body:
+    for number, label in names_and_labels(names, find, Columns("cluster", "label")):
+        cluster = whole_number(number) or number
         if label and label_of.setdefault(cluster, label) != label:
             raise BadInput(f"{path}: cluster {cluster} has two names, {label_of[cluster]!r} and {label!r}")
     columns = Columns("image", "cluster")
     pairs = names_and_labels(table_in(beside, find, columns), find, columns)
     if unknown := [c for c in label_of if not c.isdigit() and c not in {cluster for _, cluster in pairs}]:
         raise BadInput(f"{path}: {beside.name} has no cluster {some(unknown)}")
-    return [(name, label_of.get(cluster, "")) for name, cluster in pairs]
+    return [(name, label_of.get(whole_number(cluster) or cluster, "")) for name, cluster in pairs]
 
 
 def is_our_answers(table: Table, path: Path) -> bool:
@@ -74,13 +73,16 @@ def is_our_answers(table: Table, path: Path) -> bool:
 
 def cleaned(labels: Sequence[str], own_classes: Collection[str], path: Path) -> list[str]:
     """With "" for each way to say that there is no label, unless the data set has a class of that name."""
-    blanks = NO_LABEL.difference(own_classes)
-    if counts := Counter(label for label in labels if label in blanks):
-        warn(f"{path}: {some(list(counts))} in {counts.total():,} of its rows is read as no label")
-    labels = ["" if label in blanks else unicodedata.normalize("NFC", label) for label in labels]
-    if all(FLOATED.fullmatch(label) and label not in own_classes for label in set(labels) - {""}):
-        return [label.removesuffix(".0") for label in labels]
-    return labels
+    distinct = set(labels).difference(own_classes)
+    blanks = {label for label in distinct if label in NO_LABEL or whole_number(label) == "-1"}
+    if blanks:
+        warn(f"{path}: {some(sorted(blanks))} in {sum(label in blanks for label in labels):,} rows is read as no label")
+    meanings = dict.fromkeys(blanks, "")
+    # pandas writes whole numbers as 1.0 if one is missing, and numpy always as 1.000e+00.
+    numbers = {label: whole_number(label) or "" for label in distinct - blanks - {""}}
+    if all(number and not label.isdigit() for label, number in numbers.items()):
+        meanings |= numbers
+    return [meanings.get(label, unicodedata.normalize("NFC", label)) for label in labels]
 
 
 def images_named(cells: Sequence[str], find: Finder, path: Path) -> list[list[int]]:

@@ -19,8 +19,10 @@ from fewlabels.reading.shape import Levels, Shape
 VERSION = 2  # of the cache: raise it whenever this file would give other pixels or facts
 MAX_PIXELS = 250_000_000  # in one file; the largest phone cameras make 200 million
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this number, from the header alone
+# Blocks of this size go back to the system when freed. Pillow's usual 16 MB would stay with each thread that used them.
+Image.core.set_block_size(2**26)
 
-MEMORY = 1_250_000_000  # bytes, for all the files that are being decoded at one time
+MEMORY = 1_100_000_000  # bytes, for all the files that are being decoded at one time
 COPIES = {"WEBP": 4, "AVIF": 4, "JPEG2000": 6, "TIFF": 2}  # of the picture, that a format's decoder holds
 TILE = 1024  # a picture is converted in squares of this side, so that it is never copied whole
 TILE_MEMORY = 48  # bytes that converting takes, for each pixel of a tile
@@ -86,13 +88,20 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
+def progressive_bytes(file: Any) -> int:
+    """A progressive JPEG keeps two bytes for each of its values until its last pass, at whatever size it is wanted."""
+    if not file.info.get("progressive"):
+        return 0
+    samples = [across * down for _, across, down, _ in file.layer]  # colour may have fewer than brightness
+    return 2 * file.width * file.height * sum(samples) // max(samples)
+
+
 @contextmanager
 def room_for(file: Image.Image, side: int) -> Iterator[Extent | None]:
     """Wait for the memory that decoding `file` for use at this `side` will take, and free it afterwards. If it will be
     decoded smaller, this gives the part that the picture then fills."""
     mode = ImageMode.getmode(file.mode)
-    # A progressive JPEG keeps two bytes for each of its values until its last pass, at whatever size it is wanted.
-    needed = file.width * file.height * len(mode.bands) * 2 if file.info.get("progressive") else 0
+    needed = progressive_bytes(file)
     drafted = file.draft(None, (side, side))  # a JPEG decodes several times faster at 1/2, 1/4 or 1/8 size
     area, depth = file.width * file.height, 4 if len(mode.bands) > 1 else np.dtype(mode.typestr).itemsize
     needed += area * depth * COPIES.get(file.format or "", 1) * (2 if is_deep_colour(file) else 1)
