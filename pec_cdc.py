@@ -38,7 +38,7 @@ START_STEPS, START_BATCH, START_LR, START_NOISE = 100, 256, 3e-3, 1.0  # fitting
 CALIBRATION_BATCH, CALIBRATION_STEPS, KMEANS_ROUNDS = 1000, 4, 5
 SINKHORN_ROUNDS = 10
 ANNEAL_SHARE = 1 / 3
-USUAL_EPOCHS, MOST_IMAGES_SEEN = 12, 1_200_000  # a head needs so many updates, not so many passes
+FROZEN_EPOCHS, MOST_IMAGES_SEEN = 4, 1_200_000  # a head needs so many updates, not so many passes
 
 # fmt: off
 VARIANTS = {  # who assigns the clusters, and who says how sure that is
@@ -48,7 +48,7 @@ VARIANTS = {  # who assigns the clusters, and who says how sure that is
     "pec-neighbours": ("head", "neighbours"),   # ours
 }
 OURS = dict(variant="pec-neighbours", start="graph", pca=128, teacher_width=512, student_width=32, pec_outputs=64,
-            lr=2e-3, epochs=USUAL_EPOCHS, anneal=True)
+            lr=2e-3, epochs=12, anneal=True)
 SMALL = dict(OURS, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6)
 PRESETS: dict[str, Preset] = {
     # The paper's settings, and CDC's where it is silent. The flags' defaults hold them.
@@ -113,7 +113,7 @@ def parse_args(argv: Sequence[str] | None) -> Settings:
 
 
 def fitted_to(n_images: int, args: Settings) -> Settings:
-    return args.completed(epochs=args.epochs or min(USUAL_EPOCHS, math.ceil(MOST_IMAGES_SEEN / n_images)))
+    return args.completed(epochs=args.epochs or min(FROZEN_EPOCHS, math.ceil(MOST_IMAGES_SEEN / n_images)))
 
 
 # ---------------------------------------------------------------- the networks

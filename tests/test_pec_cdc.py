@@ -350,10 +350,9 @@ def test_as_many_clusters_as_images(n, variant, tmp_path):
     assert sorted(column(run, "cluster")) == list(range(n))
 
 
-@pytest.mark.parametrize(("more", "cause"), [((), "--n-clusters N"), (("--n-clusters", 7), "more than the 6 images")])
-def test_an_impossible_number_of_clusters_gets_one_line_and_no_folder(more, cause, tmp_path):
-    with pytest.raises(SystemExit, match=f"^error: .*{cause}$"):
-        cluster_table(tmp_path, np.eye(6), *more)
+def test_an_impossible_number_of_clusters_gets_one_line_and_no_folder(tmp_path):
+    with pytest.raises(SystemExit, match=r"^error: .*more than the 6 images$"):
+        cluster_table(tmp_path, np.eye(6), "--n-clusters", 7)
     assert not (tmp_path / "run").exists()
 
 

@@ -21,7 +21,7 @@ from fewlabels.messages import say, some
 from fewlabels.reading import options
 from fewlabels.reading.sources import Data
 from fewlabels.run_folder import Run
-from fewlabels.tasks import Classification, Task
+from fewlabels.tasks import Classification, Clustering, Task
 
 Columns = dict[str, Any]
 
@@ -150,6 +150,8 @@ def complete_model(run: Run, model: Model, features: Tensor, emphasis: Tensor | 
         model.novelty = novelty.fit(known[distinct.to(known.device)], emphasis, model.device)
         if isinstance(model, Classifier) and isinstance(task, Classification) and task.survey:
             doubt.fit_label_confidence(model, features, task.survey)
+        if isinstance(model, Clusterer) and isinstance(task, Clustering) and model.calibrator is None:
+            doubt.fit_cluster_confidence(model, task.last_search(features, emphasis))
     else:
         return
     run.save()

@@ -51,9 +51,26 @@ def kmeans(x: Tensor, k: int, rounds: int = 25, restarts: int = 1, careful: bool
     return clusters[errors.argmin()]
 
 
+def renumbered(cluster: Tensor) -> Tensor:
+    """The same partition (N,), with no number left unused."""
+    return cluster.unique(return_inverse=True)[1]
+
+
+def totals(x: Tensor, cluster: Tensor) -> Tensor:
+    """The sum of each cluster's rows of x."""
+    return x.new_zeros(int(cluster.max()) + 1, *x.shape[1:]).index_add_(0, cluster, x)
+
+
+def means(x: Tensor, cluster: Tensor) -> Tensor:
+    return totals(x, cluster) / cluster.bincount()[:, None]
+
+
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """(A, D), (B, D) -> (A, B)."""
+    return torch.addmm(a.square().sum(1, keepdim=True) + b.square().sum(1), a, b.T, alpha=-2).clamp_(min=0)
+
+
 def centres(x: Tensor, k: int) -> Tensor:
     """k centres (k, D). If x has fewer distinct rows, some centres repeat."""
-    _, cluster = kmeans(x, k).unique(return_inverse=True)
-    sizes = cluster.bincount()
-    means = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, cluster, x) / sizes[:, None]
-    return means[torch.arange(k, device=x.device) % len(means)]
+    found = means(x, renumbered(kmeans(x, k)))
+    return found[torch.arange(k, device=x.device) % len(found)]

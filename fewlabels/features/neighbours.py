@@ -45,9 +45,9 @@ def nearest_others(z: Tensor, k: int, anchors: int = ANCHORS) -> Tensor:
     return rows.gather(1, is_self.int().argsort(dim=1, stable=True)[:, :-1])
 
 
-def most_alike(z: Tensor, k: int, groups: int) -> Tensor:
-    """Better neighbours (N, k). A first search shows the directions along which neighbours are alike, which mostly
-    carry what the images show, and not noise. The second search stresses those (as in slow feature analysis).
+def stress_likeness(z: Tensor, k: int, groups: int) -> Tensor:
+    """Rows of length 1 with better neighbours than z's. The directions along which a row and its k nearest are alike
+    mostly carry what the images show, and not noise, so those are stressed (as in slow feature analysis).
     So many `groups` can differ along as many directions, so that many count in full."""
     some = sample(z)
     near, mean = nearest_others(some, k), some.mean(0)
@@ -58,7 +58,12 @@ def most_alike(z: Tensor, k: int, groups: int) -> Tensor:
     likeness, directions = torch.linalg.eigh((shared + shared.T) / 2)
     weights = likeness.clamp(max=likeness[-groups:][0]).clamp(min=0.01) ** 2
     metric = (to_white @ directions * weights)[:, -max(64, 2 * groups) :]
-    return nearest_others(F.normalize(z @ metric - mean @ metric), k)
+    return F.normalize(z @ metric - mean @ metric)
+
+
+def most_alike(z: Tensor, k: int, groups: int) -> Tensor:
+    """Each row's k nearest others (N, k), after `stress_likeness`."""
+    return nearest_others(stress_likeness(z, k, groups), k)
 
 
 def random_neighbour(z: Tensor, near: Tensor, rows: Tensor) -> Tensor:

@@ -1,15 +1,20 @@
-"""A first partition of the images, made from their features' neighbour graph and without labels."""
+"""A first partition of the images into a given number of clusters, made from their features and without labels."""
 
 import math
-import warnings
+from collections import deque
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabels.features import kmeans, neighbours
+from fewlabels.features import kmeans, mixture, neighbours
+from fewlabels.features.landscape import TASTES, Landscape
 
-FEW_IMAGES = 200  # below this, the neighbour graph is too coarse
+PIECES = ((2, 4), (4, 10), (8, 40))  # so many for each cluster, and so many more
+MOST_SURPLUS, SMALLEST_PIECE = 500, 3
+MOST_TRIES, MOST_RESTARTS, RESTART_WORK = 2, 30, 1_000_000  # the work is images times centres
+EVEN_PRIOR = 0.4  # nats for an image, times the root of the unevenness
+ABOUT_EVEN, CHANCE_IMAGES = 0.1, 10  # the unevenness up to which sizes count as even: 0.1 + 10 / N
+SMALL_CLUSTER = 100
 
 
 def neighbour_graph(z: Tensor, n_clusters: int, most: int) -> Tensor:
@@ -18,54 +23,55 @@ def neighbour_graph(z: Tensor, n_clusters: int, most: int) -> Tensor:
     return neighbours.most_alike(z, min(most, max(3, size // 4)), n_clusters)
 
 
-def spectrum(near: Tensor, m: int) -> tuple[Tensor, Tensor]:
-    """The m largest eigenvalues (m,) and eigenvectors (N, m) of the neighbour graph's normalised adjacency matrix."""
-    n, k = near.shape
-    edges = torch.stack([torch.arange(n, device=near.device).repeat_interleave(k), near.flatten()])
-    edges = torch.cat([edges, edges.flip(0)], 1)
-    weights = edges[0].bincount(minlength=n).float().rsqrt()[edges].prod(0)
-    with warnings.catch_warnings(action="ignore"):  # torch calls its CSR matrices a beta
-        adjacency = torch.sparse_coo_tensor(edges, weights, (n, n), check_invariants=False).coalesce().to_sparse_csr()
-    vectors = torch.randn(n, min(n, m + 10), device=near.device)
-    for _ in range(6):  # subspace iteration. The lazy step keeps eigenvalues near -1 from growing
-        for _ in range(8):
-            vectors = torch.addmm(vectors, adjacency, vectors, beta=0.25, alpha=0.75)
-        vectors = torch.linalg.qr(vectors)[0].contiguous()
-    values, rotation = torch.linalg.eigh(vectors.T @ (adjacency @ vectors))
-    return values[-m:], vectors @ rotation[:, -m:]
+def affordable(most: int, n_images: int, n_centres: int) -> int:
+    """How many runs of k-means."""
+    return min(most, math.ceil(RESTART_WORK / (n_images * n_centres)))
 
 
-def agreement(cluster: Tensor, near: Tensor) -> tuple[float, float]:
-    """How often an image shares its cluster (N,) with a neighbour (N, k), and how often it would by chance."""
-    chance = (cluster.bincount() / len(cluster)).square().sum()
-    return (cluster[near] == cluster[:, None]).float().mean().item(), chance.item()
+def merged_pieces(landscape: Landscape, n_clusters: int) -> list[Tensor]:
+    """Partitions (N,) with clusters of any size, each made by merging small pieces."""
+    n, found = len(landscape.x), []
+    counts = {min(each * n_clusters + more, n_clusters + MOST_SURPLUS, n // SMALLEST_PIECE) for each, more in PIECES}
+    for n_pieces in sorted(count for count in counts if count > n_clusters):
+        for pieces in landscape.pieces(n_pieces, affordable(MOST_TRIES, n, n_pieces)):
+            found += [deque(landscape.mixture.merged(pieces, n_clusters, *taste), maxlen=1)[0] for taste in TASTES]
+    return found
 
 
-def spectral_partition(near: Tensor, n_clusters: int) -> Tensor:
-    """Spectral clustering of the neighbour graph: (N, k) -> (N,). Few eigenvectors suit uneven clusters and more suit
-    even ones, so we make candidates from several numbers of them, and take the consensus of the best."""
-    candidates: list[Tensor] = []
-    restarts = min(50, math.ceil(500_000 / (len(near) * n_clusters)))
-    for graph in (near, near[:, : math.ceil(0.4 * near.shape[1])]):
-        values, vectors = spectrum(graph, min(5 * n_clusters, n_clusters + 60))
-        for times, power in ((1, 0), (2, 4), (3, 8), (5, 8)):
-            points = F.normalize((vectors * values.clamp(min=0) ** power)[:, -times * n_clusters :])
-            candidates.extend(kmeans.kmeans_restarts(points, n_clusters, restarts, rounds=12)[0])
-    used = [len(cluster.unique()) for cluster in candidates]  # leaving clusters empty would cut the fewest edges
-    candidates = [cluster for cluster, n in zip(candidates, used, strict=True) if n == max(used)]
-    shared, chance = torch.tensor([agreement(cluster, near) for cluster in candidates]).T
-    # Modularity, shared − chance, would halve a large cluster to even the sizes. The cut, relative to chance, would
-    # merge two that are alike. We weigh both, among the candidates that cut about as few edges as the cleanest.
-    cut = (1 - shared) / (1 - chance).clamp(min=1e-6)
-    clean = (cut <= 1.3 * cut.min()).nonzero()[:, 0]
-    best = clean[(shared - chance - cut)[clean].argsort(descending=True)[:8]]
-    votes = torch.cat([F.one_hot(candidates[i], n_clusters) for i in best], 1).float()
-    return kmeans.kmeans(votes, n_clusters, rounds=8, restarts=3)
+def even_partition(landscape: Landscape, n_clusters: int) -> Tensor:
+    """k-means on the smoothed features (N,). Of its restarts, the best by modularity less the mean squared error."""
+    n = len(landscape.x)
+    clusters, errors = kmeans.kmeans_restarts(landscape.smoothed, n_clusters, affordable(MOST_RESTARTS, n, n_clusters))
+    modularity = [
+        1 - landscape.graph.cut(cluster) - float(mixture.shares(cluster).square().sum()) for cluster in clusters
+    ]
+    return kmeans.renumbered(clusters[(errors.new_tensor(modularity) - errors / n).argmax()])
 
 
-def first_partition(z: Tensor, n_clusters: int, start: str, most_neighbours: int) -> Tensor:
-    """Each row's cluster (N,), by the "graph" or by "kmeans"."""
-    few = len(z) < FEW_IMAGES
-    if few or start == "kmeans":
-        return kmeans.kmeans(z, n_clusters, restarts=50 if few else 5)
-    return spectral_partition(neighbour_graph(z, n_clusters, most_neighbours), n_clusters)
+def candidates(landscape: Landscape, n_clusters: int) -> list[Tensor]:
+    """Partitions (N,), the best first. Among even clusters, k-means on the smoothed features draws better borders than
+    merging does, so it leads unless the likeliest partition is clearly uneven."""
+
+    def score(cluster: Tensor) -> float:
+        return landscape.mixture.fit(cluster) - EVEN_PRIOR * math.sqrt(mixture.unevenness(cluster))
+
+    even = even_partition(landscape, n_clusters)
+    ranked = sorted([even, *merged_pieces(landscape, n_clusters)], key=score, reverse=True)
+    if mixture.unevenness(ranked[0]) < ABOUT_EVEN + CHANCE_IMAGES / len(even):
+        ranked.sort(key=lambda cluster: cluster is not even)
+    return ranked
+
+
+def extended(found: Tensor, near: Tensor) -> Tensor:
+    """From the clusters of the rows among which neighbours are sought, every row's (N,), by its neighbours (N, k)."""
+    rows = neighbours.sample_rows(len(near), neighbours.ANCHORS, near.device)
+    cluster = near.new_zeros(len(near)).index_copy_(0, rows, found)
+    return cluster[near].mode(1).values.index_copy_(0, rows, found)
+
+
+def shielded(near: Tensor, cluster: Tensor) -> Tensor:
+    """The neighbours (N, k), with a row itself in place of each that lies across a small cluster's border. Most of a
+    small cluster's neighbours can lie outside it, and training on them would wear it away."""
+    is_small = (cluster.bincount() < SMALL_CLUSTER)[cluster]
+    crosses = (cluster[near] != cluster[:, None]) & (is_small[near] | is_small[:, None])
+    return torch.where(crosses, torch.arange(len(near), device=near.device)[:, None], near)

@@ -1,0 +1,36 @@
+"""What the searches for a partition and for a count both need to know of the images."""
+
+import math
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewlabels.features import kmeans, neighbours
+from fewlabels.features.graph import NeighbourGraph
+from fewlabels.features.mixture import Mixture
+
+MOST_NEIGHBOURS = 10
+SMOOTHING_STEPS = 4
+NEIGHBOUR_SHARE = 2 / 3  # of an even cluster, at most: further neighbours would mostly lie outside it
+LIKENESS_SHARE = 1 / 2  # of those, for finding the directions to stress
+PIECE_ROUNDS = 12
+# The weights of the sizes' entropy and of the graph's edges, in merging: from a taste for even clusters to none.
+TASTES = ((0.0, 0.0), (0.5, 2.0), (1.0, 4.0))
+
+
+class Landscape:
+    """Images that hold about so many `groups`. `x` (N, D) are their principal coordinates, the largest first, and `z`
+    the same after whitening and normalising. z has the better neighbours, but only x shows how far apart groups lie:
+    where one group holds most of the images it sits at the centre, and normalising blows it up."""
+
+    def __init__(self, x: Tensor, z: Tensor, groups: int, most_neighbours: int) -> None:
+        k = min(most_neighbours, MOST_NEIGHBOURS, math.isqrt(len(x)), max(1, int(NEIGHBOUR_SHARE * len(x) / groups)))
+        stressed = neighbours.stress_likeness(F.normalize(z), math.ceil(LIKENESS_SHARE * k), groups)
+        self.x, self.graph = x, NeighbourGraph(stressed, k)
+        self.smoothed = F.normalize(self.graph.smooth(stressed, SMOOTHING_STEPS))
+        self.mixture = Mixture(x[:, : math.ceil(len(x) / 2)], self.graph)  # in more, any partition would fit
+
+    def pieces(self, n_pieces: int, tries: int) -> Iterator[Tensor]:
+        """Partitions (N,) so fine that a piece seldom spans two groups."""
+        return map(kmeans.renumbered, kmeans.kmeans_restarts(self.smoothed, n_pieces, tries, PIECE_ROUNDS)[0])
