@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import randaugment
 import wrn
-from fewlabels import devices, monitors, optimisers, ranks, run_folder, tasks
+from fewlabels import devices, monitors, optimisers, ranks, run_folder, schedules, tasks
 from fewlabels.answers import reports
 from fewlabels.answers.models import Classifier
 from fewlabels.flags import Parser, Preset, Settings, count, fraction, non_negative, positive, several, switch
@@ -32,8 +32,6 @@ from fewlabels.optimisers import Optimiser
 from fewlabels.tasks import Trunk, Views
 
 CLIP = 5  # the gradient's largest norm
-EMA_WARM_UP = 10  # the EMA's decay is (1 + s)/(10 + s) at step s, until that reaches --ema
-WARM_UP, FIRST_LR = 0.05, 0.1  # the linear schedule rises for this share of the run, from this share of --lr
 PRIOR_DECAY = 0.99  # of the running mean of the guesses, for --debias
 FIXMATCH_RATIO = 7  # its unlabelled images for each labelled one
 
@@ -95,7 +93,7 @@ def make_parser() -> Parser:
     add("--optimiser", choices=optimisers.NAMES, default="sgd", help="SGD has Nesterov momentum 0.9")
     add("--lr", type=positive, default=0.03, help="the highest learning rate")
     add("--encoder-lr", type=positive, help="the encoder's (default: --lr)")
-    add("--schedule", choices=["cosine", "constant", "linear"], default="cosine", help="how the rate falls")
+    add("--schedule", choices=schedules.NAMES, default="cosine", help="how the rate falls")
     add("--weight-decay", type=non_negative, default=5e-4, help="not applied to biases and norms")
     add("--ema", type=fraction, default=0.999, help="the EMA's decay, reached gradually")
     return parser
@@ -228,15 +226,6 @@ def confident_targets(p: Tensor, tau: float, temperature: float) -> tuple[Tensor
     return z_p, z_p.amax(1) >= tau
 
 
-def lr_multiplier(schedule: str, progress: float) -> float:
-    """The share of --lr at s/S = `progress`. Section 4.3's cosine; or up, and then straight down to 0."""
-    if schedule == "cosine":
-        return math.cos(7 * math.pi * progress / 16)
-    if schedule == "linear":
-        return min(FIRST_LR + (1 - FIRST_LR) * progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
-    return 1.0
-
-
 # ---------------------------------------------------------------- Algorithm 1
 
 
@@ -292,10 +281,7 @@ def update(
 
     optimiser.scaled(loss).backward()
     optimiser.step(lr_share)
-
-    # The decay starts low: at 0.999 throughout, the EMA of a short run would remain mostly random weights.
-    decay = ((1 + step) / (EMA_WARM_UP + step)).clamp(max=args.ema)
-    optimisers.follow(model.ema, model.net, decay)
+    optimisers.follow(model.ema, model.net, schedules.ema_decay(step, args.ema))
 
     statistics = {"loss": loss, **losses}
     for name, (target, mask) in targets.items():
@@ -334,15 +320,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches = task.batches(start=run.step)
     for step in run.steps(args.steps, quicker="Try --preset fast, or fewer --steps."):
         labelled, unlabelled = next(batches)
-        lr_share = lr_multiplier(args.schedule, step / args.steps)
+        lr_share = schedules.lr_share(args.schedule, step / args.steps)
         run.add(train_step(x[labelled], y[labelled], x[unlabelled], y[unlabelled], step, lr_share))
 
         if (step + 1) % args.eval_every == 0 or step + 1 == args.steps:
             row = {"step": step + 1, **monitors.with_error_rates(run.means(), ("u", "pc"))}
-            for name, rows in (("test", task.split.test), ("val", task.split.val)):
-                logits = model.ema.head(task.embed(model.ema.encoder, x[rows]))
-                row[f"{name}_acc"] = monitors.accuracy(logits, y[rows])
-                row[f"{name}_top5"] = monitors.accuracy(logits, y[rows], top=5)
+            row |= task.accuracies(model.ema.encoder, model.ema.head)
             images = args.batch + (args.unlabelled_batch if args.lambda_u or args.lambda_pc else 0)
             row |= {"lr": lr_share * args.lr, "images_per_second": run.steps_per_second() * images}
             run.log(row, shown=("loss", "mask_u", "val_acc", "test_acc"))

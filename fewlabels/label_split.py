@@ -31,12 +31,12 @@ class LabelSplit:
         write_csv(path, ["image", "role"], [(name, roles.get(i, "test")) for i, name in enumerate(data.all.names)])
 
 
-def check_classes(data: Data, n_labelled_classes: int) -> None:
+def check_classes(n_labelled_classes: int, n_classes: int) -> None:
     if n_labelled_classes < 2:
         advice = "sort some images into class folders, pass --labels FILE.csv, or cluster them"
         raise BadInput(f"training needs labels of two classes or more, and there are {n_labelled_classes}: {advice}")
-    if len(data.classes) > MOST_CLASSES:
-        raise BadInput(f"there are {len(data.classes):,} classes; the most is {MOST_CLASSES:,}")
+    if n_classes > MOST_CLASSES:
+        raise BadInput(f"there are {n_classes:,} classes; the most is {MOST_CLASSES:,}")
 
 
 def around(data: Data, labelled: Tensor, val: Tensor) -> LabelSplit:
@@ -67,7 +67,7 @@ def read(path: Path, data: Data) -> LabelSplit:
         torch.tensor([row_of[name] for name, role in roles.items() if role == wanted], dtype=torch.long)
         for wanted in ("labelled", "val")
     )
-    check_classes(data, len(data.all.y[labelled].unique()))
+    check_classes(len(data.all.y[labelled].unique()), len(data.classes))
     return around(data, labelled, val)
 
 
@@ -81,7 +81,7 @@ def draw(data: Data, n_labels: int | None, n_val: int | None, seed: int) -> Labe
     rows = rows[y[rows] >= 0]
     sizes, test = y[rows].bincount(), n_train + (data.test.y >= 0).nonzero()[:, 0]
     n_classes = int((sizes > 0).sum())
-    check_classes(data, n_classes)
+    check_classes(n_classes, len(data.classes))
     if n_val is None:
         n_val = len(rows) // 5 if n_labels is None and not len(test) and len(rows) >= 20 * n_classes else 0
     n_labels = n_labels or max(len(rows) - n_val, n_classes)

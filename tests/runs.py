@@ -1,4 +1,4 @@
-"""Tiny runs of the three scripts, and readers for what they write."""
+"""Tiny runs of the scripts, and readers for what they write."""
 
 import csv
 import signal
@@ -7,15 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+import freematch
 import moco
 import pec_cdc
 import promatch
 from fewlabels import devices, run_folder
 
 ROOT = Path(__file__).parent.parent
-SCRIPTS = {"promatch": promatch, "moco": moco, "pec_cdc": pec_cdc}
+SCRIPTS = {"promatch": promatch, "moco": moco, "pec_cdc": pec_cdc, "freematch": freematch}
 TINY = {
     "promatch": "--encoder cnn-6-4 --n-labels 12 --steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4",
+    "freematch": "--encoder cnn-6-4 --n-labels 12 --steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4",
     "moco": "--encoder cnn-6-4 --epochs 3 --batch 32 --hidden 32",
     "pec_cdc": "--encoder cnn-6-4 --weights none --epochs 3 --batch 48",
 }

@@ -256,9 +256,9 @@ def test_each_flag_of_table_5_changes_what_is_learnt(more, run, bars, tmp_path):
 
 def test_the_schedules():
     for progress in (0, 0.3, 1):
-        assert promatch.lr_multiplier("cosine", progress) == math.cos(7 * math.pi * progress / 16)
-        assert promatch.lr_multiplier("constant", progress) == 1
-    assert [promatch.lr_multiplier("linear", p) for p in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
+        assert promatch.schedules.lr_share("cosine", progress) == math.cos(7 * math.pi * progress / 16)
+        assert promatch.schedules.lr_share("constant", progress) == 1
+    assert [promatch.schedules.lr_share("linear", p) for p in (0, 0.05, 0.525, 1)] == pytest.approx([0.1, 1, 0.5, 0])
 
 
 @pytest.mark.parametrize(

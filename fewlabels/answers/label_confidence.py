@@ -15,8 +15,8 @@ from torch import Tensor
 from fewlabels.answers.models import Fitted
 from fewlabels.features.first_guess import Graph
 
-RIGHT_WEIGHTS = {"margin": 0.77, "agreement": 5.3, "constant": -3.5}
-KNOWN_WEIGHTS = {"kinship": 5.15, "reach": 2.35, "scarcity": 0.0, "size": 0.54, "novelty": -1.0, "constant": -4.4}
+RIGHT_WEIGHTS = {"margin": 0.88, "agreement": 3.03, "constant": -2.09}
+KNOWN_WEIGHTS = {"kinship": 3.35, "reach": 2.98, "size": 0.63, "novelty": -1.44, "constant": -3.06}
 NEIGHBOURS = 3  # in the bank, whose signs an image takes
 LARGEST_SIZE = 2000  # the weights know no larger folders
 KINSHIP_PRIOR, KINSHIP_RANGE = 2, (-1, 1.3)  # a class's own likeness is pooled with so many labels' of the others
@@ -24,13 +24,12 @@ FLOOR = 0.01
 
 
 class LabelConfidence(Fitted):
-    """z (B, P), the head's probabilities (B, C) and novelty (B,) -> each class's chance (B, C). What a row lacks to 1
-    is the chance of a kind that has no label."""
+    """z (B, P), the head's probabilities (B, C) and novelty (B,) -> probabilities (B, C) that can be believed."""
 
     bank: Tensor  # (M, P) unit vectors, in fp16
     label: Tensor  # (M,) the model's answers
     agreement: Tensor  # (M,) the share of short walks from the image that end in its own class
-    support: Tensor  # (M, 4) the signs kinship, reach, scarcity and size
+    support: Tensor  # (M, 3) the signs kinship, reach and size
     right_weights: Tensor
     known_weights: Tensor
 
@@ -47,11 +46,15 @@ class LabelConfidence(Fitted):
 
     def forward(self, z: Tensor, p: Tensor, novelty: Tensor) -> Tensor:
         right_signs, known_signs = self.signs(z, p, novelty)
-        right = (right_signs @ self.right_weights).sigmoid()[:, None]
-        known = (known_signs @ self.known_weights).sigmoid()[:, None].clamp(min=1e-6)
-        label = p.argmax(1, keepdim=True)
-        others = F.normalize((p + 1e-30).scatter(1, label, 0), p=1, eps=1e-38) * (1 - right)
-        return known * others.minimum(0.99 * right).scatter(1, label, right)  # the answer stays the likeliest
+        even = 1 / p.shape[1]  # the least that a likeliest class can have
+        chance = (right_signs @ self.right_weights).sigmoid() * (known_signs @ self.known_weights).sigmoid()
+        chance = chance[:, None].clamp(min=(1 + FLOOR) * even)
+        # The other classes share the rest: in the head's proportions, but so evenly that none passes the answer.
+        label, rest = p.argmax(1, keepdim=True), 1 - chance
+        level = rest / (p.shape[1] - 1)
+        uneven = (chance - level) / chance * (chance / rest.clamp(min=1e-12)).clamp(max=1)
+        shares = F.normalize((p + 1e-30).scatter(1, label, 0), p=1, eps=1e-38)
+        return (level + uneven * (rest * shares - level)).scatter(1, label, chance)
 
 
 def kinship(z: Tensor, graph: Graph, given: Tensor, label: Tensor) -> Tensor:
@@ -84,9 +87,8 @@ def fit(z: Tensor, p: Tensor, graph: Graph, labels: Tensor) -> LabelConfidence:
 
     # Walks from a class's labelled images reach a stranger less often than walks from all its members do.
     reach = ((own(graph.reach(given)) + FLOOR) / (own(graph.reach(members)) + FLOOR)).log()
-    scarcity = 1 / given.sum(0).clamp(min=1)[label, None]
     size = torch.full_like(reach, math.log(min(len(z), LARGEST_SIZE)))
-    support = [smoothed(kinship(z, graph, given, label)[:, None], 2), smoothed(reach, 1), scarcity, size]
+    support = [smoothed(kinship(z, graph, given, label)[:, None], 2), smoothed(reach, 1), size]
     return LabelConfidence(
         bank=z.half(),
         label=label,

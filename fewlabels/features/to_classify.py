@@ -32,11 +32,10 @@ class Survey(NamedTuple):
     suspect: Tensor  # (N,) labels that are probably wrong
 
 
-def fit_space(features: Tensor, emphasis: Tensor | None, labels: Tensor, distinct: Tensor) -> Projection:
-    """The principal directions of the distinct images, seen from the middle of the labelled classes."""
+def fit_space(features: Tensor, emphasis: Tensor | None, distinct: Tensor) -> Projection:
+    """The principal directions of the distinct images."""
     space = Projection(features.shape[1], DIRECTIONS)
     space.fit(features[neighbours.sample(distinct)], emphasis)
-    space.mean.copy_(first_guess.middle(features, labels))
     return space
 
 

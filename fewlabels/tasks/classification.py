@@ -8,16 +8,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fewlabels import devices, label_split, ranks
-from fewlabels.features import copies, pretrained
+from fewlabels import devices, label_split, monitors, ranks
+from fewlabels.features import copies, first_guess, pretrained
 from fewlabels.features import to_classify as table
 from fewlabels.features.encoder import MakeBackbone
 from fewlabels.features.projection import Projection
 from fewlabels.features.to_classify import Survey
-from fewlabels.features.trunk import Views
+from fewlabels.features.trunk import Trunk, Views
 from fewlabels.flags import Parser, Settings, count, switch, whole
 from fewlabels.label_split import LabelSplit
 from fewlabels.messages import say
+from fewlabels.reading.listing import Listing
 from fewlabels.reading.sources import Data
 from fewlabels.tasks.parts import Task, read, stored_space, trunks
 from fewlabels.tasks.settings import add_answering_flags, add_flags, benchmark
@@ -50,6 +51,15 @@ class Classification(Task):
             head.load_state_dict(self.survey.head)
         return head
 
+    def accuracies(self, encoder: Trunk, head: torch.nn.Module) -> monitors.Row:
+        """Top-1 and top-5, on the test and the validation images."""
+        row = {}
+        for name, rows in (("test", self.split.test), ("val", self.split.val)):
+            logits = head(self.embed(encoder, self.x[rows]))
+            row[f"{name}_acc"] = monitors.accuracy(logits, self.y[rows])
+            row[f"{name}_top5"] = monitors.accuracy(logits, self.y[rows], top=5)
+        return row
+
     def batches(self, start: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless pairs of a labelled and an unlabelled batch, as rows of x and y, from step `start` on."""
         args, labelled, unlabelled = self.args, self.drawn_from.labelled, self.drawn_from.unlabelled
@@ -60,6 +70,11 @@ class Classification(Task):
             devices.batches(unlabelled.to(self.x.device), args.unlabelled_batch, (args.seed, 1), start),
             strict=True,
         )
+
+
+def check_classes(listing: Listing) -> None:
+    """Refuse what cannot be trained on, before hours go into reading it."""
+    label_split.check_classes(len(listing.classes_in(held_out=False)), len(listing.ordered_classes()))
 
 
 def split_for(args: Settings, data: Data) -> LabelSplit:
@@ -90,18 +105,21 @@ def study(
     original = torch.full_like(labels, -1)
     original[usable] = usable[copies.originals(features[usable] if len(split.val) else features, emphasis)]
     distinct = original[usable].unique()
-    space = table.fit_space(features, emphasis, labels, distinct)
-    survey = table.survey(space, features, labels, original, len(data.classes)) if args.first_guess else None
-    return space, survey, distinct
+    space = table.fit_space(features, emphasis, distinct)
+    if args.first_guess:
+        return space, table.survey(space, features, labels, original, len(data.classes)), distinct
+    space.mean.copy_(first_guess.middle(features, labels))
+    return space, None, distinct
 
 
 def to_classify(args: Settings, make_backbone: MakeBackbone, views: Views, device: torch.device) -> Classification:
     """Images with a few labels. `views` are for pixels: a table has its own."""
     ranks.check_batches(args.batch, args.unlabelled_batch)
-    args, data, encoder, checkpoint = read(args, make_backbone, device)
+    args, data, encoder, checkpoint = read(args, make_backbone, device, check=check_classes)
     split = drawn_from = split_for(args, data)
     eval_every = args.eval_every or eval_interval(args, split)
-    args = args.completed(n_labels=len(split.labelled), n_val=len(split.val), eval_every=eval_every)
+    sizes = {"n_labels": len(split.labelled), "n_val": len(split.val), "n_unlabelled": len(split.unlabelled)}
+    args = args.completed(**sizes, n_images=len(data.all.y), eval_every=eval_every)
 
     space, survey, distinct = stored_space(checkpoint, device), None, torch.arange(len(data.train.y))
     if (args.freeze or args.first_guess) and not (space and args.first_format == 1):

@@ -19,6 +19,7 @@ from fewlabels.features.trunk import Trunk, Views
 from fewlabels.flags import Parser, Settings
 from fewlabels.messages import BadInput
 from fewlabels.reading import options
+from fewlabels.reading.listing import Listing
 from fewlabels.reading.sources import Data, Shape
 
 Complete = Callable[[int, Settings], Settings]  # a script's settings, fitted to the number of images
@@ -89,7 +90,7 @@ class Task(Parts):
 
 
 def read(
-    args: Settings, make_backbone: MakeBackbone, device: torch.device
+    args: Settings, make_backbone: MakeBackbone, device: torch.device, check: Callable[[Listing], None] | None = None
 ) -> tuple[Settings, Data, Encoder | None, dict[str, Any] | None]:
     """The settings with what the data adds, the data, its encoder, and the checkpoint of a resumed run."""
     has_checkpoint = args.resume and (Path(args.resume) / "checkpoint.pt").exists()  # if not, it starts again
@@ -103,7 +104,7 @@ def read(
         return pretrained.encoder_for(args, shape, make_backbone).run_on(device, args.precision)
 
     def read_once() -> tuple[Data, Encoder | None]:
-        data = options.read(args, encoder_for=encoder_for if vars(args).get("freeze") else None)
+        data = options.read(args, encoder_for=encoder_for if vars(args).get("freeze") else None, check=check)
         return data, encoder_for(data.shape) if len(data.shape) > 1 else None
 
     devices.seed(device, args.seed)

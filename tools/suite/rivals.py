@@ -10,6 +10,7 @@ import numpy as np
 CLASS_TOKEN = 384  # DINOv2's usual features lead ours
 POISSON_NEIGHBOURS = 10
 FOLDS = 5
+TYPICAL_NEIGHBOURS = 20
 
 
 def unit(x: np.ndarray) -> np.ndarray:
@@ -52,3 +53,26 @@ def cleanlab_suspects(x: np.ndarray, given: np.ndarray) -> np.ndarray:
     folds = min(FOLDS, np.bincount(y).min())
     p = cross_val_predict(LogisticRegression(max_iter=300), x, y, cv=folds, method="predict_proba")
     return find_label_issues(y, p, n_jobs=1)
+
+
+def typiclust(x: np.ndarray, n: int, seed: int) -> np.ndarray:
+    """The most typical image of each of n k-means clusters (Hacohen et al. 2022)."""
+    from sklearn.cluster import KMeans
+
+    x, picked = unit(x), []
+    cluster = KMeans(n, n_init=1, random_state=seed).fit_predict(x)
+    for c in np.unique(cluster):
+        members = np.flatnonzero(cluster == c)
+        distances = np.sort(np.sqrt((2 - 2 * x[members] @ x[members].T).clip(0)), 1)
+        picked.append(members[distances[:, : 1 + min(TYPICAL_NEIGHBOURS, len(members) // 2)].mean(1).argmin()])
+    return np.array(picked)
+
+
+def max_herding(x: np.ndarray, n: int, seed: int) -> np.ndarray:
+    """Greedy coverage under a Gaussian kernel of length 1 (Bae et al. 2024)."""
+    kernel = np.exp(2 * unit(x) @ unit(x).T - 2)
+    covered, picked = np.zeros(len(x), kernel.dtype), []
+    for _ in range(n):
+        picked.append(np.maximum(kernel, covered).sum(1).argmax())
+        covered = np.maximum(covered, kernel[picked[-1]])
+    return np.array(picked)
