@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Z_95 = 1.96
-SHARPNESSES = (0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2)  # tried as factors of the logits
+SHARPNESSES = (0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2, 3.3, 5.0)  # tried as factors of the logits
 ERROR_RATES = (0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3)
 CLEAN_PRIOR = 10  # as if so many more labels had been seen to be right
 FEWEST_TO_JUDGE = 3  # labels of a class. Of two that disagree, either may be the wrong one

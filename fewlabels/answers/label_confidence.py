@@ -52,7 +52,7 @@ class LabelConfidence(Fitted):
         # The other classes share the rest: in the head's proportions, but so evenly that none passes the answer.
         label, rest = p.argmax(1, keepdim=True), 1 - chance
         level = rest / (p.shape[1] - 1)
-        uneven = (chance - level) / chance * (chance / rest.clamp(min=1e-12)).clamp(max=1)
+        uneven = (chance - level) / chance.maximum(rest)
         shares = F.normalize((p + 1e-30).scatter(1, label, 0), p=1, eps=1e-38)
         return (level + uneven * (rest * shares - level)).scatter(1, label, chance)
 

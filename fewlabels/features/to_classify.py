@@ -18,6 +18,7 @@ from fewlabels.features.trunk import Views
 
 DIRECTIONS = 256
 UNLABELLED_SAMPLE, LABELLED_SAMPLE, SAMPLE_A_CLASS = 4000, 8000, 10  # the first guess learns from so many images
+CLEANINGS = 2
 WEAK_NEIGHBOURS, STRONG_DROPOUT = 5, 0.2
 
 
@@ -61,23 +62,25 @@ def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor
     graph = Graph.of(u)
 
     known = (labels >= 0).nonzero()[:, 0]
-    guess = first_guess.fit(u, graph, labels[rows], n_classes)
-    logits = guess.logits(space.components(features[known]))  # held out already, if the sample lacks the image
-    in_sample = torch.isin(known, rows)
-    logits[in_sample] = first_guess.leave_out(u, graph, labels[rows], n_classes)
-    judged = ~logits[:, 0].isnan()
+    known_u, y = space.components(features[known]), labels[known]
+    suspect, trusted = torch.zeros_like(is_first), labels
+    for _ in range(CLEANINGS):  # wrong labels blur the classes, so with the plainest ones gone, more show
+        guess = first_guess.fit(u, graph, trusted[rows], n_classes)
+        logits = guess.logits(known_u)  # held out already, for a label that this fit did not use
+        was_used = torch.isin(known, rows) & (trusted[known] >= 0)
+        logits[was_used] = first_guess.leave_out(u, graph, trusted[rows], n_classes)
+        judged = ~logits[:, 0].isnan()
+        suspect[known[judged]] = held_out.suspects(logits[judged], y[judged])
+        used, trusted = trusted, labels.index_fill(0, known[~held_out.trusted(y, suspect[known])], -1)
+        if torch.equal(used, trusted):
+            break
+    else:
+        guess = first_guess.fit(u, graph, trusted[rows], n_classes)
 
-    suspect, held = torch.zeros_like(is_first), torch.full_like(labels, -1)
-    suspect[known[judged]] = held_out.suspects(logits[judged], labels[known[judged]])
-    counted = judged & is_first[known]
+    held, counted = torch.full_like(labels, -1), judged & is_first[known]
     held[known[counted]] = logits[counted].argmax(1)
-
-    dropped = known[~held_out.trusted(labels[known], suspect[known])]
-    labels = labels.index_fill(0, dropped, -1)
-    if len(dropped):
-        guess = first_guess.fit(u, graph, labels[rows], n_classes)
-    space.mean.copy_(first_guess.middle(features[rows], labels[rows]))
-    return Survey({"weight": guess.weight / space.dim**0.5, "bias": guess.bias}, rows, graph, labels, held, suspect)
+    space.mean.copy_(first_guess.middle(features[rows], trusted[rows]))
+    return Survey({"weight": guess.weight / space.dim**0.5, "bias": guess.bias}, rows, graph, trusted, held, suspect)
 
 
 def views(space: Projection, features: Tensor, z: Tensor, rows: Tensor) -> Views:

@@ -1,0 +1,49 @@
+"""Embed the suite's sets once, as a user's first run would.
+
+    python tools/suite/embed.py DATA_DIR FEATURES_DIR [--encoder-size 168] [--precision fp32] [--most 1500]
+
+DATA_DIR holds the class folders flowers/, eurosat/, dogs/ and steel/, and cifar10.npz and cifar100.npz.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import image_data
+import promatch
+from fewlabels import devices
+from fewlabels.features import neighbours, pretrained
+from fewlabels.flags import PlainParser, count
+from suite import cells
+
+MOST_IMAGES = {"cifar10": 4000}  # the other sets have no more than the cells can use
+
+
+def main() -> None:
+    parser = PlainParser(__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("features", type=Path)
+    parser.add_argument("--sets", nargs="+", default=[*cells.TUNING_SETS, *cells.HELD_OUT_SETS])
+    parser.add_argument("--most", type=count, default=10_000, help="embed a random sample of at most so many images")
+    args, flags = parser.parse_known_args()
+    settings = promatch.parse_args(["--preset", "frozen", *flags])
+    device = devices.start(settings.device)
+    args.features.mkdir(parents=True, exist_ok=True)
+    for name in args.sets:
+        folder = args.data / name
+        data = image_data.load(str(folder if folder.is_dir() else folder.with_suffix(".npz")))
+        rows = neighbours.sample_rows(
+            len(data.all.y), min(args.most, MOST_IMAGES.get(name, args.most)), torch.device("cpu")
+        )
+        encoder = pretrained.encoder_for(settings, data.shape).run_on(device, settings.precision)
+        arrays = {"train_x": encoder.embed(data.all.x[rows]), "train_y": data.all.y[rows], "emphasis": encoder.emphasis}
+        np.savez(args.features / name, **{key: t.cpu().numpy() for key, t in arrays.items() if t is not None})
+
+
+if __name__ == "__main__":
+    main()
