@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from fewlabels.csv_files import read_table, write_csv
+from fewlabels.features import logistic
 from fewlabels.messages import BadInput, command
 from fewlabels.reading import arrays, datasets
 from fewlabels.reading.folders import ANSWER_FILES
@@ -234,27 +235,19 @@ def davies_bouldin(features: np.ndarray, clusters: np.ndarray) -> float:
 
 def linear_probe(train_x: np.ndarray, train_y: np.ndarray, test_x: np.ndarray, test_y: np.ndarray) -> dict[str, float]:
     """Test top-1 and top-5 of a logistic regression on standardised features. Rows labelled -1 are left out."""
-    import torch  # here, so that scoring a CSV starts at once
-
     if not (train_y >= 0).any() or not (test_y >= 0).any():
         return {}
     classes, targets = np.unique(train_y[train_y >= 0], return_inverse=True)
-    x, queries = (torch.from_numpy(f[y >= 0]).float() for f, y in ((train_x, train_y), (test_x, test_y)))
-    std, mean = torch.std_mean(x, dim=0, correction=0)
+    x, queries = (np.ones(((y >= 0).sum(), train_x.shape[1] + 1), np.float32) for y in (train_y, test_y))
+    x[:, :-1], queries[:, :-1] = train_x[train_y >= 0], test_x[test_y >= 0]  # the last column is for the biases
+    mean = x[:, :-1].mean(0, dtype=np.float64).astype(np.float32)
     for table in (x, queries):
-        table.sub_(mean).div_(std.where(std > 0, 1.0))
-    weight, bias = (torch.zeros(*shape, len(classes), requires_grad=True) for shape in ([x.shape[1]], []))
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, history_size=20, line_search_fn="strong_wolfe")
-
-    def objective() -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(x @ weight + bias, torch.from_numpy(targets))
-        loss = loss + weight.square().sum() / (2 * len(x))  # scikit-learn's C = 1: fixed, never tuned on the test
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(objective)
-    hits = classes[(queries @ weight + bias).topk(min(5, len(classes))).indices.numpy()] == test_y[test_y >= 0, None]
+        table[:, :-1] -= mean
+    std = np.sqrt(np.einsum("ij,ij->j", x, x) / len(x))
+    for table in (x, queries):
+        table /= np.where(std > 0, std, 1)
+    logits = queries @ logistic.fit(x, targets, len(classes)).T  # scikit-learn's C = 1, never tuned on the test set
+    hits = classes[np.argsort(-logits)[:, :5]] == test_y[test_y >= 0, None]
     return {"top1": float(hits[:, 0].mean()), "top5": float(hits.any(1).mean())}
 
 

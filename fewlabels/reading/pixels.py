@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +78,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
             raise ValueError(f"{path.suffix} files cannot be read; convert it to JPEG or PNG")
         if not path.is_file() and path.exists():  # opening a pipe would wait for ever
             raise ValueError("cannot be opened")
-        with Image.open(path) as file:
+        with closing(Image.open(path)) as file:
             yield file
     except UnidentifiedImageError:
         raise Unreadable("not an image, or damaged") from None
