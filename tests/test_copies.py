@@ -57,4 +57,5 @@ def test_arrays_and_tables_are_checked_too(tmp_path, row_shape):
     x = np.random.default_rng(0).random((5, *row_shape))
     np.savez(tmp_path / "a.npz", train_x=x[:4], train_y=[0, 1, 0, 1], test_x=x[3:], test_y=[1, 0])
     data = load(str(tmp_path / "a.npz"))
-    assert data.test.y.tolist() == [-1, 0] and "1 copies of training images" in data.summary
+    assert data.test.y.tolist() == [-1, 0] and "copies of training images (1)" in data.summary
+    assert data.originals.tolist() == [0, 1, 2, 3, 3, 5]

@@ -224,6 +224,31 @@ def test_confusion_file_has_matched_pairs_on_its_diagonal(score):
         score("mine.csv")
 
 
+def test_class_names_are_also_scored_by_name(score):
+    Path("swapped.csv").write_text("image,label,confidence\na.png,dog,1\nb.png,dog,1\nc.png,cat,1\nd.png,dog,1\n")
+    found = score("swapped.csv", "--labels", "truth.csv")
+    assert (found["acc"], found["accuracy_by_name"]) == (0.75, 0.25)
+    Path("digits.csv").write_text("a.png,0\nb.png,0\nc.png,1\nd.png,1\n")
+    Path("clusters.csv").write_text("image,cluster\na.png,1\nb.png,1\nc.png,0\nd.png,0\n")
+    assert "accuracy_by_name" not in score("clusters.csv", "--labels", "digits.csv")
+
+
+def test_any_method_is_scored_and_names_in_its_features_serve_labels_and_sorted_answers(score):
+    run = make_run(Path("run"), "pec_cdc")
+    expected = score(run)
+    (run / "config.json").write_text('{"script": "a_new_method", "format": 2}')
+    names = [f"photos/{i}.png" for i in range(60)]
+    np.savez(run / "features.npz", **dict(np.load(run / "features.npz")), train_names=names[:45], test_names=names[45:])
+    header, *rows = read_table(run / "assignments.csv")
+    write_csv(run / "assignments.csv", header, sorted(rows, key=lambda row: row[3]))
+    assert score(run) == expected
+
+    (run / "assignments.csv").unlink()
+    for file, part in (("a.csv", range(30)), ("b.csv", range(30, 60))):
+        write_csv(Path(file), ["image", "label"], [[names[i], i % 3] for i in part])
+    assert score(run, "--labels", "a.csv", "--labels", "b.csv") == {"probe_top1": 1, "probe_top5": 1}
+
+
 def test_scoring_a_csv_does_not_import_torch(score):
     code = "import sys, eval_cluster; eval_cluster.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     truth = Path("truth.csv").resolve()

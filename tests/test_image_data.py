@@ -109,6 +109,22 @@ def test_a_label_file_replaces_the_folders_labels(capsys):
         load("photos", labels="labels.csv", shape=(3, 8, 8))
 
 
+def test_a_folder_given_as_labels_too_keeps_its_own(capsys):
+    folder("a/1.png b/1.png 3.png")
+    Path("more.csv").write_text("3.png,a\n")
+    assert load("photos", labels="more.csv").all.y.tolist() == [0, -1, -1]
+    assert "2 images that had one have none" in capsys.readouterr().err
+    assert load("photos", labels=["photos", "more.csv"]).all.y.tolist() == [0, 0, 1]
+    assert load(npz(x=TABLE[:2], names=["b/1.png", "a/1.png"]), labels="photos").all.y.tolist() == [1, 0]
+
+
+def test_chosen_columns_do_not_upset_our_own_label_file_beside_another():
+    Path("theirs.csv").write_text("file,site,kind\n1.png,x,a\n")
+    Path("to-label.csv").write_text("image,label\n2.png,b\n")
+    data = load(folder("1.png 2.png"), labels=["theirs.csv", "to-label.csv"], label_column="kind")
+    assert labels_of(data, data.all) == "a b"
+
+
 def test_the_fingerprint_follows_the_content():
     first = load(folder("a/1.png b/2.png")).fingerprint
     assert load(shutil.copytree("photos", "copy", copy_function=shutil.copy)).fingerprint == first

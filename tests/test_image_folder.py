@@ -17,9 +17,8 @@ from PIL import Image
 from fewlabels.features.encoder import Encoder
 from fewlabels.flags import Parser
 from fewlabels.messages import BadInput
-from fewlabels.reading import cache, listing, options, pixel_table, pixels
+from fewlabels.reading import cache, folders, listing, options, pixel_table, pixels
 from fewlabels.reading.cache import cache_dir
-from fewlabels.reading.folders import find_images
 from fewlabels.reading.sources import load
 
 NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
@@ -52,6 +51,10 @@ def save(path, grey=0, size=(8, 8)):
     Image.new("L", size, grey).save(path, "PNG")
 
 
+def find_images(root):
+    return folders.find_images(root)[0]
+
+
 def greys(root):
     return load(str(root)).all.x[:, 0, 0, 0].tolist()
 
@@ -75,19 +78,20 @@ def test_only_images_are_found(root):
     assert find_images(root)[4:] == ["mine/a.png", "phone.HEIC", "x/no ending", "x/猫.JPG"]
 
 
-@pytest.mark.parametrize("sign", ["config.json", "predictions.csv", "assignments.csv", ".fewlabels"])
+@pytest.mark.parametrize("sign", ["config.json", ".fewlabels"])
 def test_our_own_output_is_not_data_unless_it_is_the_data_set(root, sign):
-    save(root / "runs/out/sheets/0.png")
     save(root / "runs/out/cat/1.png")
     (root / "runs/out" / sign).write_text('{"format": 1, "script": "promatch"}')
     assert find_images(root) == ["0.png", "1.png", "2.png", "3.png"]
-    assert "cat/1.png" in find_images(root / "runs/out")
+    assert find_images(root / "runs/out") == ["cat/1.png"]
 
 
-def test_our_sheets_are_not_data_when_the_output_went_into_the_folder_itself(root):
-    save(root / "sheets/0.png")
-    assert "sheets/0.png" in find_images(root)
-    (root / "predictions.csv").touch()
+@pytest.mark.parametrize("out", [".", "runs/out"])
+@pytest.mark.parametrize("answers", ["predictions.csv", "assignments.csv"])
+def test_sheets_are_not_data_beside_our_answers(root, out, answers):
+    save(root / out / "sheets/0.png")
+    assert len(find_images(root)) == 5
+    (root / out / answers).touch()
     assert len(find_images(root)) == 4
 
 
@@ -278,9 +282,11 @@ def test_a_run_says_what_it_understood(tmp_path, capsys):
     for grey, name in enumerate(["train/cat/1", "train/cat/2", "train/dog/1", "train/3", "test/dog/1"]):
         save(tmp_path / f"{name}.png", 20 * grey)
     (tmp_path / "train/broken.jpg").touch()
+    (tmp_path / "train/film.mp4").touch()
     options.read(settings("--dataset", tmp_path, "--label-column", "kind"))
     assert capsys.readouterr().out.splitlines() == [
         "warning: ignoring --label-column: there is no --labels file",
-        "Read 4 training images (3 labelled) and 1 test images (1 labelled), at 8×8; 1 skipped.",
+        "Read 4 training images (3 labelled) and 1 test image (1 labelled), at 8×8.",
         "2 classes (training + test): cat 2 + 0, dog 1 + 1.",
+        "Left out: unreadable files (1), files that are not images (1).",
     ]

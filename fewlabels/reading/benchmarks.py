@@ -59,9 +59,9 @@ def list_benchmark(name: str, data_dir: Path, blanks: frozenset[str]) -> Listing
         return list_arrays(path, blanks)
 
     root, (side, n_classes) = data_dir / name, FOLDER_BENCHMARKS[name]
-    if not (root.is_dir() and (names := find_images(root))):
+    if not (root.is_dir() and (names := find_images(root)[0])):
         download(name, data_dir)
-        names = find_images(root)
+        names, _ = find_images(root)
     held_out, labels = benchmark_layout(name, root, names)
     if len(set(labels)) != n_classes:
         warn(f"{name} has {n_classes} classes, but the copy in {root} has {len(set(labels))}")

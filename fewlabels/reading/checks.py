@@ -75,23 +75,29 @@ def reasons(skipped: Sequence[tuple[str, str]]) -> str:
 
 
 def summary(listing: Listing, classes: list[str], shape: Shape, left_out: dict[str, int]) -> str:
-    """Two lines: the splits and what was left out, then each class with its training and test counts."""
-    counts = Counter(zip(listing.held_out, listing.labels, strict=True))
+    """The splits; each class with its training and test counts; and what was left out."""
+    counts, has_test = Counter(zip(listing.held_out, listing.labels, strict=True)), any(listing.held_out)
 
     def split(held_out: bool, what: str) -> str:
         total = listing.held_out.count(held_out)
-        return f"{total:,} {what} ({total - counts[held_out, '']:,} labelled)"
+        noun = "image" if total == 1 else "images"
+        return f"{total:,} {what}{noun} ({total - counts[held_out, '']:,} labelled)"
 
-    has_test = any(listing.held_out)
-    size = f"{shape[0]:,} wide" if len(shape) == 1 else f"at {shape[2]}×{shape[1]}"
+    splits = (
+        f"{split(False, 'training ')} and {split(True, 'test ')}" if has_test else f"{split(False, '')} and no test set"
+    )
+    size = f"as embeddings {shape[0]:,} wide" if len(shape) == 1 else f"at {shape[2]}×{shape[1]}"
     if shape.levels:
         size += f", with {shape.levels[0]:g} as black and {shape.levels[1]:g} as white"
-    splits = [split(False, "training images"), split(True, "test images") if has_test else "no test images"]
-    notes = [f"; {count:,} {what}" for what, count in left_out.items() if count]
-    first = f"Read {' and '.join(splits)}, {size}{''.join(notes)}."
-    if not classes:
-        return first
+    lines = [f"Read {splits}, {size}."]
+    if classes:
+        lines.append(class_counts(classes, counts, has_test))
+    if notes := [f"{what} ({count:,})" for what, count in {**left_out, **listing.passed_over}.items() if count]:
+        lines.append(f"Left out: {', '.join(notes)}.")
+    return "\n".join(lines)
 
+
+def class_counts(classes: list[str], counts: Counter[tuple[bool, str]], has_test: bool) -> str:
     def count(label: str) -> str:
         return f"{label} {counts[False, label]:,}" + (f" + {counts[True, label]:,}" if has_test else "")
 
@@ -99,4 +105,4 @@ def summary(listing: Listing, classes: list[str], shape: Shape, left_out: dict[s
     if rest := [counts[False, label] for label in classes[CLASSES_SHOWN:]]:
         shown.append(f"and {len(rest):,} more with {min(rest):,} to {max(rest):,} training images")
     heading = "1 class" if len(classes) == 1 else f"{len(classes):,} classes"
-    return f"{first}\n{heading}{' (training + test)' if has_test else ''}: {', '.join(shown)}."
+    return f"{heading}{' (training + test)' if has_test else ''}: {', '.join(shown)}."

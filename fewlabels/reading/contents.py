@@ -1,5 +1,6 @@
 """The images of a listing, as pixels or as an encoder's features."""
 
+import os
 import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from fewlabels.features import embeddings
 from fewlabels.features.encoder import Encoder
 from fewlabels.messages import BadInput, Progress, some
 from fewlabels.reading import arrays, checks
-from fewlabels.reading.image_files import ImageFiles, Picture, Thumbnails, key_of
+from fewlabels.reading.image_files import QUICKER, ImageFiles, Picture, Thumbnails, key_of
 from fewlabels.reading.listing import Listing, warn
 from fewlabels.reading.pixel_table import pixel_table
 from fewlabels.reading.shape import Shape
@@ -62,7 +63,7 @@ def of_arrays(listing: Listing, max_side: int, shape: Shape | None, encoder_for:
         return Contents(listing, shape, as_tensor(pixels), as_tensor(pixels), keys, keys)
 
     def stream(known: Container[bytes]) -> Iterator[Picture]:
-        progress = Progress("image", 0, len(pixels), "Try a smaller --encoder-size.")
+        progress = Progress("image", 0, len(pixels), QUICKER)
         for row, image in enumerate(pixels):
             yield Picture(keys[row] if pixels is rows else key_of(image), image.view)
             progress.show(row)
@@ -74,7 +75,8 @@ def of_arrays(listing: Listing, max_side: int, shape: Shape | None, encoder_for:
 
 def of_files(listing: Listing, max_side: int, shape: Shape | None, encoder_for: EncoderFor | None) -> Contents:
     assert listing.paths is not None
-    files = ImageFiles(listing.paths)
+    home = os.path.abspath(listing.paths[0]).removesuffix(os.path.normpath(listing.names[0]))
+    files = ImageFiles(listing.paths, home)
 
     def skipped() -> list[tuple[str, str]]:
         found = [(listing.names[row], why) for row, why in sorted(files.skipped.items())]

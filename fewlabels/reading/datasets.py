@@ -47,9 +47,10 @@ def list_one(dataset: str, data_dir: Path, read_layout: Layout, may_be_image: bo
     if not dataset or not path.exists():
         raise BadInput(f"{dataset!r} is not a folder, an .npz or .npy file, or one of {', '.join(BENCHMARKS)}")
     if path.is_dir():
-        if not (names := find_images(path)):
+        names, passed_over = find_images(path)
+        if not names:
             raise no_images(path)
-        return Listing(names, *read_layout(str(path), names), [path / name for name in names])
+        return Listing(names, *read_layout(str(path), names), [path / name for name in names], passed_over=passed_over)
     if is_arrays(path):
         return arrays.list_arrays(path, NO_LABEL)
     if may_be_image and is_image(str(path)):
@@ -86,6 +87,7 @@ def joined(parts: dict[str, Listing]) -> Listing:
         result.names += [prefix] if is_image_file else [f"{prefix}/{name}" for name in part.names]
         result.held_out += [is_test or held_out for held_out in part.held_out]
         result.labels += [""] * len(part.names) if role == UNLABELLED else part.labels
+        result.passed_over += part.passed_over
         if result.paths is not None and part.paths is not None:
             result.paths += part.paths
     first = next(iter(parts.values()))
@@ -112,7 +114,7 @@ def folder_name(dataset: Paths) -> str:
 
 def label_paths(labels: Paths) -> list[Path]:
     paths = [Path(name).expanduser() for name in listed(labels or None)]
-    if missing := [path for path in paths if not path.is_file()]:
+    if missing := [path for path in paths if not (path.is_file() or path.is_dir())]:
         raise BadInput(f"there is no label file {missing[0]}")
     return paths
 
@@ -128,21 +130,38 @@ def read_label_array(path: Path, listing: Listing) -> Labels:
     return Labels({row: label for row, label in zip(rows, labels, strict=True) if label})
 
 
+def read_class_folders(path: Path, listing: Listing) -> Labels:
+    """The labels that a folder's layout gives, so that a label file can add to them."""
+    own = list_datasets(path.absolute(), Path())
+    find = Finder(listing.names, folder_name(path))
+    found = {
+        name: (find(f"{find.folder}/{name}").rows, label) for name, label in zip(own.names, own.labels, strict=True)
+    }
+    if unknown := [name for name, (rows, label) in found.items() if label and len(rows) != 1]:
+        raise BadInput(f"--labels {path} holds {some(unknown)}, which must each be one image of the data set")
+    return Labels({rows[0]: label for rows, label in found.values() if label})
+
+
 def relabelled(listing: Listing, paths: list[Path], folder: str, columns: Columns) -> Listing:
     """With the labels of these files for its own. If they label no test image, the test set keeps the labels it has."""
     find, own_classes = Finder(listing.names, folder), set(listing.labels)
-    parts = {
-        path: read_label_array(path, listing)
-        if path.suffix.lower() == ".npy"
-        else label_files.read_file(path, find, columns, own_classes)
-        for path in paths
-    }
-    found = label_files.merged(parts, listing.names)
+
+    def read(path: Path) -> Labels:
+        if path.is_dir():
+            return read_class_folders(path, listing)
+        if path.suffix.lower() == ".npy":
+            return read_label_array(path, listing)
+        return label_files.read_file(path, find, columns, own_classes, one_of_several=len(paths) > 1)
+
+    found = label_files.merged({path: read(path) for path in paths}, listing.names)
     held_out = [held or row in found.held_out for row, held in enumerate(listing.held_out)]
     labels = [found.given.get(row, "") for row in range(len(held_out))]
     fits_test = listing.classes_in(held_out=True) & set(labels)
     if fits_test and not any(listing.held_out[row] for row in found.given):
         labels = [own if held else new for own, held, new in zip(listing.labels, listing.held_out, labels, strict=True)]
     if lost := sum(bool(own) and not new for own, new in zip(listing.labels, labels, strict=True)):
-        warn(f"--labels takes the place of the data set's own labels, so {lost:,} images that had one have none")
+        advice = "; to keep them, give the folder as --labels too" if listing.paths else ""
+        warn(
+            f"--labels takes the place of the data set's own labels, so {lost:,} images that had one have none{advice}"
+        )
     return replace(listing, held_out=held_out, labels=labels, classes=[], labels_are_answers=found.are_answers)

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +19,8 @@ NOTES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".yaml", ".html
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 MARK = ".fewlabels"  # a file of this name says that we wrote its folder
 ANSWER_FILES = ("predictions.csv", "assignments.csv")
+# Folders of pictures that we draw, and the files beside which they lie.
+DRAWN = {"sheets": ANSWER_FILES, "plots": ("checkpoint.pt",), "review-pictures": ("review.html",)}
 
 
 def has_image_ending(name: str) -> bool:
@@ -37,7 +39,8 @@ def is_image(path: str) -> bool:
     return False
 
 
-def is_run_or_marked(folder: Path) -> bool:
+def is_ours(folder: Path) -> bool:
+    """A run, or what a command wrote. Its contact sheets and sorted copies must not become the next run's data."""
     if os.path.exists(folder / MARK):
         return True
     with suppress(OSError, ValueError, TypeError):
@@ -46,25 +49,21 @@ def is_run_or_marked(folder: Path) -> bool:
     return False
 
 
-def is_ours(folder: Path) -> bool:
-    """Our contact sheets and sorted copies must not become the next run's data."""
-    has_answers = any(os.path.exists(folder / name) for name in ANSWER_FILES)
-    return is_run_or_marked(folder) or (has_answers and os.path.isdir(folder / "sheets"))
-
-
-def find_images(root: Path, passed_over: Callable[[Path], bool] = is_ours) -> list[str]:
-    """The sorted posix paths, inside `root`, of everything that is meant as an image."""
-    names, seen = [], set(root.resolve().parents)
-    # With --out set to the folder of photos, our pictures lie among the user's.
-    drawn = ("sheets", "plots") if any(os.path.exists(root / name) for name in (*ANSWER_FILES, "checkpoint.pt")) else ()
-    seen |= {root.resolve() / name for name in drawn if passed_over(root)}
+def find_images(root: Path, drawn: Mapping[str, Sequence[str]] = DRAWN) -> tuple[list[str], Counter[str]]:
+    """The sorted posix paths, inside `root`, of everything that is meant as an image; and a count of what was passed
+    over. The folders in `drawn` are passed over even among the user's photos."""
+    names, seen, passed_over = [], set(root.resolve().parents), Counter[str]()
     queue = deque([""])
     while queue:
         prefix = queue.popleft()
         folder = (root / prefix).resolve()
-        if folder in seen or (prefix and passed_over(folder)):
+        if folder in seen:
             continue
         seen.add(folder)
+        is_drawn = any(os.path.exists(folder.with_name(name)) for name in drawn.get(folder.name, ()))
+        if prefix and (is_drawn or is_ours(folder)):
+            passed_over["folders of our own output"] += 1
+            continue
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:
@@ -82,7 +81,9 @@ def find_images(root: Path, passed_over: Callable[[Path], bool] = is_ours) -> li
             elif is_image(entry.path):
                 names.append(prefix + entry.name)
                 check_count(len(names), root)
-    return sorted(names)
+            else:
+                passed_over["files that are not images"] += 1
+    return sorted(names), passed_over
 
 
 def no_images(root: Path) -> BadInput:

@@ -14,7 +14,7 @@ from fewlabels.flags import Settings
 from fewlabels.messages import BadInput
 from fewlabels.reading import arrays, checks, datasets, format_1, label_files
 from fewlabels.reading.contents import EncoderFor, read_contents
-from fewlabels.reading.folders import find_images, is_run_or_marked
+from fewlabels.reading.folders import find_images
 from fewlabels.reading.image_names import Finder
 from fewlabels.reading.label_columns import Columns
 from fewlabels.reading.listing import Listing
@@ -29,7 +29,7 @@ def list_dataset(dataset: str, data_dir: Path) -> Listing:
     if datasets.is_benchmark(dataset) or not path.exists():
         return datasets.list_datasets(dataset, data_dir, format_1.layout)
     if path.is_dir():
-        names = find_images(path, is_run_or_marked)
+        names, _ = find_images(path, drawn={})
         return Listing(names, *format_1.layout(dataset, names), [path / name for name in names])
     listing = arrays.list_arrays(path, frozenset({"-1"}))
     return listing.take([row for row, name in enumerate(listing.names) if not name.startswith("val/")])
@@ -70,4 +70,4 @@ def read(args: Settings, shape: Shape, encoder_for: EncoderFor | None) -> Data:
     if encoder_for and fingerprint(listing) == args.fingerprint:
         contents = replace(read_contents(own, args.image_size, shape, encoder_for), skipped=contents.skipped)
     data = as_data(replace(contents, listing=listing), listing.ordered_classes(), fingerprint(listing))
-    return replace(data, summary=checks.summary(listing, data.classes, shape, {"skipped": len(data.skipped)}))
+    return replace(data, summary=checks.summary(listing, data.classes, shape, {"unreadable files": len(data.skipped)}))

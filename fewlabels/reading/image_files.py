@@ -30,6 +30,7 @@ AHEAD, AHEAD_BYTES = 512, 80_000_000  # the most files, and decoded pixels, that
 THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 96, 90
 SIDE_STEP = 32
 KEY_BYTES = 32
+QUICKER = "Try --encoder-size 112, or --encoder resnet18."
 
 
 class Picture(NamedTuple):
@@ -101,8 +102,8 @@ def stamp(path: Path) -> bytes:
 class ImageFiles:
     """Files, by their position in `paths`. A failure is never cached: its cause may be the disk, not the file."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
+    def __init__(self, paths: list[Path], home: str) -> None:
+        self.paths, self.home = paths, home  # the data set's own path
         self.skipped: dict[int, str] = {}  # why
         self.facts: dict[int, Facts] = {}  # of the others
         self.records: dict[int, bytes] = {}  # of those that `pictures` has given: key, sketch and thumbnail
@@ -147,7 +148,7 @@ class ImageFiles:
                 return record, None
             return partial(decode_and_describe, self.paths[i], shape, with_thumbnails)
 
-        rows, progress = list(self.facts), Progress("image", 0, len(self.facts), "Try a smaller --encoder-size.")
+        rows, progress = list(self.facts), Progress("image", 0, len(self.facts), QUICKER)
         most = min(AHEAD, AHEAD_BYTES // int(np.prod(shape)))
         with Store("pictures", pixels.VERSION, tuple(shape), shape.format_1, with_thumbnails) as store:
             for i, result in zip(rows, ahead(map(job, rows), most), strict=True):

@@ -155,6 +155,8 @@ def image_column(table: Table, find: Finder, label: Sequence[int]) -> int:
     if room > 1 and not one_hot(table, free[1:]):
         free = [column for column in free if not is_counter(table, column)]
 
+    distinct_rows = {tuple(row) for row in sample if sum(map(bool, row)) > 1}
+
     def meant(column: int) -> list[list[int]]:
         return [find(row[column]).rows if row[column] else [] for row in sample]
 
@@ -162,13 +164,14 @@ def image_column(table: Table, find: Finder, label: Sequence[int]) -> int:
         cells = {row[column] for row in sample} - {""}
         files = [cell for cell in cells if is_file_name(cell)]
         found = [cell for cell in cells if find(cell).rows]
-        half = len({tuple(row) for row in sample if row[column] and sum(map(bool, row)) > 1}) / 2
+        half = sum(bool(row[column]) for row in distinct_rows) / 2
         is_no_accident = sum(not is_number(cell) for cell in found) > half  # any number can happen to name an image
         is_headed = is_heading_of(table.header[column], IMAGE_WORDS)
         return is_no_accident, len(files) > len(cells) / 2, is_headed, len(found) > half, bool(found)
 
     ranks = {column: rank(column) for column in free}
-    best = [column for column in free if ranks[column] == max(ranks.values())]
+    top = max(ranks.values(), default=None)
+    best = [column for column in free if ranks[column] == top]
     if not best or not any(any(meant(column)) for column in best):
         cells = [row[column] for row in sample for column in best or range(len(row)) if row[column]]
         seen = some(cells) or "nothing"
@@ -221,11 +224,13 @@ def headed_as_labels(table: Table, columns: list[int]) -> list[int]:
 def could_be_labels(table: Table, image: int) -> list[int]:
     """The columns that are not blank, a counter, the split, or more names of files."""
 
+    split = split_column(table)
+
     def is_something_else(column: int) -> bool:
         counts = is_counter(table, column) and bool(column < image or table.header[column])
         filled = filter(None, table.cells(column))
         names_files = is_heading_of(table.header[column], IMAGE_WORDS) or all(map(is_file_name, filled))
-        return counts or names_files or column == split_column(table)
+        return counts or names_files or column == split
 
     found = [column for column in range(len(table.header)) if column != image and not is_something_else(column)]
     is_counted = (

@@ -12,6 +12,7 @@ from fewlabels.reading import label_json
 from fewlabels.reading.image_names import Finder, split_of, whole_number
 from fewlabels.reading.label_columns import (
     IMAGE_WORDS,
+    MAX_CELLS,
     Columns,
     Table,
     as_table,
@@ -39,6 +40,8 @@ class Labels:
 def table_in(path: Path, find: Finder, columns: Columns) -> Table:
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is larger than {MAX_BYTES // 10**6} MB, which is the limit for a label file")
+    if sum(map(path.read_bytes().count, b",;\t\n")) > MAX_CELLS:
+        raise BadInput(f"{path} has more than {MAX_CELLS:,} cells, which is the limit")
     rows = label_json.json_rows(path) if path.suffix.lower() in label_json.ENDINGS else read_table(path)
     return as_table(rows, find, columns, str(path))
 
@@ -102,8 +105,12 @@ def images_named(cells: Sequence[str], find: Finder, path: Path) -> list[list[in
     return found
 
 
-def read_file(path: Path, find: Finder, columns: Columns, own_classes: Collection[str]) -> Labels:
+def read_file(
+    path: Path, find: Finder, columns: Columns, own_classes: Collection[str], one_of_several: bool = False
+) -> Labels:
     table = table_in(path, find, columns)
+    if one_of_several and table.header[:2] == ["image", "label"]:  # the flags may be meant for another file
+        columns = Columns(*(heading if heading in table.header else None for heading in columns))
     names_clusters = is_cluster_names(table)
     pairs = by_cluster(table, path, find) if names_clusters else names_and_labels(table, find, columns)
     cells = [name for name, _ in pairs]

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +27,7 @@ class Listing:
     emphasis: np.ndarray | None = None
     side: int | None = None  # at which a benchmark's files are read
     labels_are_answers: bool = False
+    passed_over: Counter[str] = field(default_factory=Counter)  # what else the folders hold
 
     def take(self, kept: Sequence[int]) -> "Listing":
         """Only these images, in this order."""

@@ -36,10 +36,15 @@ def pixel_table(files: ImageFiles, shape: Shape) -> np.ndarray:
     return flat.reshape(-1, shape[1], shape[2], shape[0])
 
 
+def family(files: ImageFiles, shape: Shape) -> str:
+    """Pixels are large, so each folder's have files of their own, which are removed when they have lain unused."""
+    return name_for(files.home, tuple(shape))
+
+
 def in_memory(files: ImageFiles, shape: Shape) -> np.ndarray:
     """Each picture is cached on its own, so one more photo costs one photo's work."""
     table = np.empty((len(files.facts), math.prod(shape)), np.uint8)
-    with Store("pixels", tuple(shape)) as store:
+    with Store("pixels", family(files, shape)) as store:
         for row, picture in enumerate(files.pictures(shape, False, store)):
             content = store.get(picture.key)
             if content is None:
@@ -51,16 +56,15 @@ def in_memory(files: ImageFiles, shape: Shape) -> np.ndarray:
 
 def on_disk(files: ImageFiles, shape: Shape, size: int) -> np.ndarray:
     """The file is named after its content, so it is never replaced, and the ranks of a run share its pages."""
-    family = name_for(os.path.abspath(os.path.commonpath(files.paths)), tuple(shape))
     content = name_for(pixels.VERSION, shape.reading(), [facts.digest for facts in files.facts.values()])
     try:
-        path = cache_dir() / f"table-{family}-{content}"
+        path = cache_dir() / f"table-{family(files, shape)}-{content}"
         if path.exists():
             count = sum(1 for _ in files.pictures(shape, False, Everything()))
             if path.stat().st_size == count * math.prod(shape):
                 os.utime(path)
                 return mapped(path)
-        for outdated in path.parent.glob(f"table-{family}-*"):
+        for outdated in path.parent.glob(f"table-{family(files, shape)}-*"):
             with suppress(OSError):  # Windows keeps a file that another run has mapped
                 outdated.unlink()
         check_room(path.parent, size)

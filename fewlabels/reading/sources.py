@@ -47,6 +47,7 @@ class Data:
     emphasis: Tensor | None = None  # (D,) how much each of x's features should count in a distance
     paths: list[Path] | None = None  # each image's file. Arrays have none
     labels_are_answers: bool = False  # the labels are a model's answers, so matching them is no accuracy
+    originals: Tensor | None = None  # (N,) for each image, the first row that holds the very same picture
     summary: str = ""  # what was understood, for the user to check
 
 
@@ -112,7 +113,7 @@ def load(
     # A benchmark's test set stays whole, so that a score can be set beside the published ones.
     copies = set() if is_benchmark(dataset) else set(checks.leaked(listing, contents.keys, contents.sketches))
     listing = replace(listing, labels=["" if row in copies else label for row, label in enumerate(listing.labels)])
-    left_out = {"skipped": len(contents.skipped), "copies of training images left out of the score": len(copies)}
+    left_out = {"unreadable files": len(contents.skipped), "test labels of copies of training images": len(copies)}
     data = as_data(replace(contents, listing=listing), classes, fingerprint)
     return replace(data, summary=checks.summary(listing, classes, contents.shape, left_out))
 
@@ -121,7 +122,7 @@ def as_data(contents: Contents, classes: list[str], fingerprint: str) -> Data:
     listing = contents.listing
     number = {label: i for i, label in enumerate(classes)} | {"": -1}
     y = torch.tensor([number[label] for label in listing.labels], dtype=torch.int64)
-    n_train = listing.held_out.count(False)
+    n_train, first_row = listing.held_out.count(False), dict[bytes, int]()
     parts = slice(None), slice(n_train), slice(n_train, None)
     every, train, test = (Split(contents.x[part], y[part], listing.names[part]) for part in parts)
     return Data(
@@ -136,4 +137,5 @@ def as_data(contents: Contents, classes: list[str], fingerprint: str) -> Data:
         contents.emphasis,
         listing.paths,
         listing.labels_are_answers,
+        torch.tensor([first_row.setdefault(key, row) for row, key in enumerate(contents.keys)]),
     )
