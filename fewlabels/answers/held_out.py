@@ -4,12 +4,14 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Z_95 = 1.96
 SHARPNESSES = (0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2, 3.3, 5.0)  # tried as factors of the logits
 ERROR_RATES = (0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3)
 CLEAN_PRIOR = 10  # as if so many more labels had been seen to be right
+RANDOM_SLIPS = 5  # as if each class had had so many more, to any other
 FEWEST_TO_JUDGE = 3  # labels of a class. Of two that disagree, either may be the wrong one
 MOST_DROPPED = 0.4  # of a class's labels
 
@@ -39,27 +41,41 @@ def estimate(guess: Tensor, y: Tensor, shares: Tensor) -> Estimate:
     return Estimate(accuracy, *wilson(accuracy * n, n))
 
 
+def slips(guess: Tensor, y: Tensor, n_classes: int) -> Tensor:
+    """For each label (L,), the chance (L, C) that a mistake on an image of each class would give that label. People
+    make the same mistake often, so this is read from the other labels that differ from their guesses (L,)."""
+    differs = (guess != y).float()
+    counts = torch.zeros(n_classes, n_classes).index_put((y, guess), differs, accumulate=True)
+    own = F.one_hot(guess, n_classes) * differs[:, None]
+    chances = (counts[y] - own + RANDOM_SLIPS / (n_classes - 1)) / (counts.sum(0) - own + RANDOM_SLIPS)
+    return chances.scatter(1, y[:, None], 0)
+
+
 def chance_wrong(logits: Tensor, y: Tensor) -> Tensor:
     """For each label (L,), the chance that it is wrong, from logits (L, C) that did not see it.
 
-    A label is the true class or, at some rate, any other. That rate and the logits' sharpness are those that explain
-    the labels best, so clean labels raise few alarms.
+    A label is the true class or, at some rate, a slip. That rate and the logits' sharpness are those that explain the
+    labels best, so clean labels raise few alarms.
     """
-    others = logits.shape[1] - 1
-    p = torch.stack([(sharpness * logits).softmax(1).gather(1, y[:, None])[:, 0] for sharpness in SHARPNESSES])
+    slip = slips(logits.argmax(1), y, logits.shape[1])
+    own, slipped = [], []
+    for sharpness in SHARPNESSES:
+        p = (sharpness * logits).softmax(1)
+        own.append(p.gather(1, y[:, None])[:, 0])
+        slipped.append((p * slip).sum(1))
     rate = torch.tensor(ERROR_RATES)[:, None, None]
-    wrong = rate * (1 - p) / others  # (rates, sharpnesses, L)
-    either = wrong + (1 - rate) * p
+    wrong = rate * torch.stack(slipped)  # (rates, sharpnesses, L)
+    either = wrong + (1 - rate) * torch.stack(own)
     likelihood = either.log().sum(2) + CLEAN_PRIOR * (1 - rate[:, :, 0]).log()
     weights = likelihood.flatten().softmax(0)
     return weights @ (wrong / either).flatten(0, 1)
 
 
-def suspects(logits: Tensor, y: Tensor) -> Tensor:
-    """Which labels (L,) are more likely wrong than right."""
+def suspects(logits: Tensor, y: Tensor, least_chance: float) -> Tensor:
+    """Which labels (L,) have at least this chance of being wrong."""
     if not len(y):
         return torch.zeros(0, dtype=torch.bool)
-    return (chance_wrong(logits, y) > 0.5) & (logits.argmax(1) != y) & (y.bincount()[y] >= FEWEST_TO_JUDGE)
+    return (chance_wrong(logits, y) > least_chance) & (logits.argmax(1) != y) & (y.bincount()[y] >= FEWEST_TO_JUDGE)
 
 
 def trusted(y: Tensor, suspect: Tensor) -> Tensor:

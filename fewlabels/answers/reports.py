@@ -228,6 +228,8 @@ def predict(model: Model, args: Settings) -> None:
         folder = run_folder.claim(args.out, name, f"{name}.csv")
         if len(list(folder.iterdir())) == 1:  # a marker would hide whatever else the user keeps there
             folders.mark(folder)
+        source = {name: run_folder.absolute(name, vars(args)[name]) for name in ("dataset", "data_dir")}
+        folders.note_source(folder, source)
         write_answers(folder, model, data, answers, columns, args)
         score_predictions(folder, model, data, answers)
         say(f"Wrote {folder / name}.csv")

@@ -18,7 +18,7 @@ from fewlabels.features.trunk import Views
 
 DIRECTIONS = 256
 UNLABELLED_SAMPLE, LABELLED_SAMPLE, SAMPLE_A_CLASS = 4000, 8000, 10  # the first guess learns from so many images
-CLEANINGS = 2
+SUSPECT_CHANCES = (0.2, 0.5)  # wrong labels blur the classes, so a first, eager look clears the view for the verdict
 WEAK_NEIGHBOURS, STRONG_DROPOUT = 5, 0.2
 
 
@@ -64,15 +64,15 @@ def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor
     known = (labels >= 0).nonzero()[:, 0]
     known_u, y = space.components(features[known]), labels[known]
     suspect, trusted = torch.zeros_like(is_first), labels
-    for _ in range(CLEANINGS):  # wrong labels blur the classes, so with the plainest ones gone, more show
+    for least_chance in SUSPECT_CHANCES:
         guess = first_guess.fit(u, graph, trusted[rows], n_classes)
         logits = guess.logits(known_u)  # held out already, for a label that this fit did not use
         was_used = torch.isin(known, rows) & (trusted[known] >= 0)
         logits[was_used] = first_guess.leave_out(u, graph, trusted[rows], n_classes)
         judged = ~logits[:, 0].isnan()
-        suspect[known[judged]] = held_out.suspects(logits[judged], y[judged])
+        suspect[known[judged]] = held_out.suspects(logits[judged], y[judged], least_chance)
         used, trusted = trusted, labels.index_fill(0, known[~held_out.trusted(y, suspect[known])], -1)
-        if torch.equal(used, trusted):
+        if not suspect.any() and torch.equal(used, trusted):
             break
     else:
         guess = first_guess.fit(u, graph, trusted[rows], n_classes)
