@@ -100,9 +100,11 @@ def test_the_views_and_losses_compile_to_one_graph_that_gives_the_same_step(scri
     assert not any(word in graph for graph in graphs[1:] for word in ("rand", "conv2d", "linear", "log_softmax"))
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_nothing_is_left_to_compile_when_the_graph_is_captured(script, bars, tmp_path):
-    update, inputs = first_step(script, bars, tmp_path, "--precision", "fp16")
+@pytest.mark.parametrize(
+    ("script", "flags"), [("promatch", "--preset supervised --precision fp16"), ("pec_cdc", FROZEN)]
+)
+def test_nothing_is_left_to_compile_when_the_graph_is_captured(script, flags, bars, tmp_path):
+    update, inputs = first_step(script, bars, tmp_path, *flags.split())
     torch.compiler.reset()
     step = torch.compile(update, dynamic=False, backend="eager")
     for _ in range(devices.WARM_UP_STEPS):
