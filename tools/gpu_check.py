@@ -41,9 +41,9 @@ SHARED_TIME = 0.55  # of the limit, for the checks that run side by side. Those 
 FAST_GPU_STEPS, STOP_STEP, LOG_LINES = 8000, 3, 25
 # A short run on the digits, and the column of metrics.csv that must pass a low bar.
 SHORT = {
-    "promatch": ("--n-labels 200 --steps 300", "test_acc", 0.8),
-    "moco": ("--epochs 4", "knn_acc", 0.6),
-    "pec_cdc": ("--weights none --epochs 2", "acc", 0.2),
+    "promatch": ("--n-labels 200 --steps 300", "test_acc", 0.9),
+    "moco": ("--epochs 4", "knn_acc", 0.85),
+    "pec_cdc": ("--weights none --epochs 2", "acc", 0.5),
 }
 TINY = {
     "promatch": "--n-labels 4 --steps 6 --batch 4 --unlabelled-batch 4",
