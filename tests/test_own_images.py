@@ -92,7 +92,7 @@ def runs(photos, tmp_path_factory):
 
 def test_class_folders_label_every_image_even_from_one_example(runs):
     answers = rows(runs["promatch"] / "predictions.csv")
-    assert len(answers) == 45 and list(answers[0])[:3] == ["image", "label", "confidence"]
+    assert len(answers) == 45 and ",".join(answers[0]) == "image,label,confidence,novelty,runner_up,given,suspect"
     assert_named_by_colour(answers)
 
 
@@ -117,8 +117,7 @@ def test_each_contact_sheet_shows_its_own_group(runs):
         return {int(channel) for channel in pixels[np.ptp(pixels, axis=1) > 100].argmax(1)}
 
     classes, clusters = ({p.stem: shown(p) for p in (runs[script] / "sheets").iterdir()} for script in ANSWERS)
-    classes.pop("most-novel", None)
-    clusters.pop("most-novel", None)
+    assert classes.pop("most-novel") == clusters.pop("most-novel") == {0, 1, 2}
     assert classes == {"0-blue": {2}, "1-green": {1}, "2-red": {0}}
     assert set(clusters) == set("012") and sorted(map(list, clusters.values())) == [[0], [1], [2]]
 
@@ -133,12 +132,17 @@ def test_a_label_file_with_too_few_labels_to_tell_the_accuracy(tmp_path, capsys)
     assert_named_by_colour(rows(run / "predictions.csv"))
 
 
-def test_with_enough_labels_some_are_held_out_to_tell_the_accuracy(tmp_path, capsys):
+@pytest.mark.parametrize("first_guess", [False, True])
+def test_with_enough_labels_the_accuracy_is_told(first_guess, tmp_path, capsys):
     folder = paint(tmp_path / "photos/unlabeled", 22).parent
     sort_into_classes(folder, blue=20, green=20, red=20)
-    run = train("promatch", folder, tmp_path / "run")
-    assert "Accuracy 100.0% on 12 labelled images that were held out (95% interval 75." in capsys.readouterr().out
-    assert last(run, "val_acc") == 1 and [row["support"] for row in rows(run / "classes.csv")] == ["4"] * 3
+    run = train("promatch", folder, tmp_path / "run", "--first-guess" if first_guess else "--no-first-guess")
+    said, roles = capsys.readouterr().out, [row["role"] for row in rows(run / "split.csv")]
+    if first_guess:
+        assert "Accuracy about 100%" in said and "leaving 60 labels out in turn" in said and "val" not in roles
+    else:
+        assert "Accuracy 100.0% on 12 labelled images that were held out (95% interval 75." in said
+        assert last(run, "val_acc") == 1 and [row["support"] for row in rows(run / "classes.csv")] == ["4"] * 3
 
 
 def test_a_folder_without_labels_is_pointed_to_clustering(tmp_path):

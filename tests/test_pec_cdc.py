@@ -282,7 +282,7 @@ def test_our_variant_builds_no_calibration_head(blobs, tmp_path):
 def test_every_variant_clusters_the_blobs(variant, blobs, tmp_path, capsys):
     pec_cdc.main(["--dataset", str(blobs), "--out", str(tmp_path), *f"--variant {variant} --epochs 1".split()])
     run, said, table = tmp_path, capsys.readouterr().out, rows(tmp_path / "metrics.csv")
-    assert said.startswith(f"{variant}: 240 images into 4 clusters") and "warning" not in said
+    assert f"\n{variant}: 240 images into 4 clusters" in said and "warning" not in said
     assert [row["epoch"] for row in table] == ["0", "1"] and last(run, "selected") > 0.5
     assert last(run, "ari") == pytest.approx(adjusted_rand_score(np.arange(240) % 4, column(run, "cluster")), abs=1e-5)
     assert last(run, "acc") > 0.98 and list(rows(run / "assignments.csv")[0])[:3] == ["image", "cluster", "confidence"]

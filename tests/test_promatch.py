@@ -11,7 +11,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 import image_data
 import promatch
-from fewlabels import label_split, monitors
+from fewlabels import label_split, monitors, schedules
 from fewlabels.features.trunk import Trunk, Views
 
 
@@ -142,7 +142,7 @@ class Doubles(torch.nn.Linear):
 @pytest.mark.parametrize(("step", "scale"), [(3, 1), (20_000, 10)], ids=["early", "late and clipped"])
 def test_a_whole_step_equals_algorithm_1_in_plain_loops(step, scale):
     args = promatch.parse_args("--preset cifar10 --weak-views 3 --tau 0.7 --lambda-u 2 --lambda-pc 0.5".split())
-    model = promatch.ProMatch(args, Trunk(Doubles(), None, 3, pretrained=False), 3).double()
+    model = promatch.ProMatch(args, Trunk(Doubles(), None, 3, pretrained=False), torch.nn.Linear(3, 3)).double()
     for layer in (model.ema.encoder.encoder, model.ema.head):  # an EMA that is often right, and unlike the network
         layer.weight.copy_(1.5 * torch.eye(3))
     model.ema.head.bias.copy_(torch.tensor([0.6, 0, -0.6]))
@@ -322,7 +322,7 @@ def test_a_split_that_does_not_fit_gets_one_line_and_no_folder(text, cause, bars
 
 def test_a_small_class_gives_what_it_has_and_keeps_its_only_label(tmp_path):
     y = np.repeat([0, 1, 2, -1], [40, 20, 1, 9])
-    np.savez(tmp_path / "uneven.npz", train_x=np.zeros((70, 2), "f4"), train_y=y)
+    np.savez(tmp_path / "uneven.npz", train_x=np.eye(70, dtype="f4"), train_y=y)
     data = image_data.load(str(tmp_path / "uneven.npz"))
     split = label_split.draw(data, 11, 12, 0)
     assert Counter(y[split.labelled]) == {0: 5, 1: 5, 2: 1} and Counter(y[split.val]) == {0: 8, 1: 4}
@@ -342,7 +342,11 @@ def test_scrambling_every_label_but_the_drawn_ones_leaves_the_weights(more, bars
     true = train("promatch", bars, tmp_path / "true", *more.split())
     scrambled = train("promatch", tmp_path / "scrambled.npz", tmp_path / "scrambled", *more.split())
     assert_same_weights(true, scrambled)
-    assert rows(true / "predictions.csv") == rows(scrambled / "predictions.csv") and last(true, "mask_u") > 0
+    # These two columns show the validation labels, and compare them with the answers.
+    answers = [
+        [row | {"given": "", "suspect": ""} for row in rows(run / "predictions.csv")] for run in (true, scrambled)
+    ]
+    assert answers[0] == answers[1] and last(true, "mask_u") > 0
 
 
 def test_validation_images_are_scored_and_never_trained_on(bars, tmp_path):
@@ -388,10 +392,10 @@ def test_pseudo_label_errors_count_accepted_guesses_with_a_hidden_label(bars, tm
     assert [found[name] for name in ("mask_u", "checked_u", "wrong_u")] == [0.75, 0.5, 0.25]
 
 
-@pytest.mark.parametrize(("steps", "scored"), [(10, ["10"]), (40, ["18", "36", "40"])])
+@pytest.mark.parametrize(("steps", "scored"), [(10, ["10"]), (40, ["15", "30", "40"])])
 def test_a_short_trial_trains_on_as_many_images_as_it_scores(steps, scored, bars, tmp_path):
     x, y = np.load(bars)["train_x"], np.load(bars)["train_y"]
-    np.savez(tmp_path / "data.npz", train_x=x[:30], train_y=y[:30], test_x=x, test_y=y)
+    np.savez(tmp_path / "data.npz", train_x=x[:30], train_y=y[:30], test_x=x[30:], test_y=y[30:])
     more = f"--encoder cnn-6-4 --n-labels 6 --steps {steps} --batch 4 --unlabelled-batch 4 --device cpu"
     promatch.main(["--dataset", str(tmp_path / "data.npz"), "--out", str(tmp_path / "run"), *more.split()])
     assert [row["step"] for row in rows(tmp_path / "run/metrics.csv")] == scored

@@ -173,7 +173,7 @@ def follow(average: nn.Module, model: nn.Module) -> None:
 def promatch_recipe(device: torch.device, images: np.ndarray, args: Settings) -> Recipe:
     """Where the model guesses for itself, all views share one pass, as in the published FixMatch codes."""
     encoder, dim = backbone(args, images, device)
-    net = promatch.Network(bare(encoder, dim), CLASSES, args.head_bias).to(device)
+    net = promatch.Network(bare(encoder, dim), nn.Linear(dim, CLASSES)).to(device)
     ema, update = copy.deepcopy(net).requires_grad_(False).eval(), updater(args, net)
     queues = promatch.PrototypeQueues(CLASSES, args.queue_length, dim).to(device)
     weak, strong, labelled = (view(name, images, args.flip) for name in ("weak", "strong", args.labelled_view))

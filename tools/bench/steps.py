@@ -38,7 +38,7 @@ def our_step(device: torch.device, line: str) -> tuple[Call, torch.nn.Module]:
     trunk = Trunk(encoder, space, (space or encoder).dim, pretrained=False)
     model: Any
     if script is promatch:
-        model = devices.to_device(promatch.ProMatch(args, trunk, CLASSES), device)
+        model = devices.to_device(promatch.ProMatch(args, trunk, torch.nn.Linear(trunk.dim, CLASSES)), device)
         update = partial(promatch.update, args, model, promatch.make_optimiser(args, model.net), views)
         pairs = zip(batches, devices.batches(rows, args.unlabelled_batch, (1,)), strict=True)
         inputs: Iterator[Any] = ((x[i], y[i], x[j], y[j], STEP, LR_SHARE) for i, j in pairs)
