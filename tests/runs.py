@@ -76,6 +76,11 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+def answers(path):
+    """A table of answers, without the columns that depend on which labels were given."""
+    return [row | {"given": "", "suspect": ""} for row in rows(path)]
+
+
 def last(run, column):
     return float(rows(run / "metrics.csv")[-1][column])
 

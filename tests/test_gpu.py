@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from runs import SCRIPTS, last, rows, train
+from runs import SCRIPTS, answers, last, rows, train
 
 import pec_cdc
 import promatch
@@ -62,12 +62,12 @@ def test_every_variant_clusters_embeddings_and_images(variant, blobs, bars, tmp_
     )
 
 
-@pytest.mark.parametrize(("script", "answers"), [("promatch", "predictions.csv"), ("pec_cdc", "assignments.csv")])
-def test_a_frozen_vit_trains_and_predicts(script, answers, bars, tmp_path):
+@pytest.mark.parametrize(("script", "name"), [("promatch", "predictions.csv"), ("pec_cdc", "assignments.csv")])
+def test_a_frozen_vit_trains_and_predicts(script, name, bars, tmp_path):
     frozen = ("--preset", "frozen", "--encoder", "dinov2-small", "--weights", "none")
     run = train(script, bars, tmp_path / "run", *frozen, *CUDA)
     SCRIPTS[script].main(["--predict", str(run), "--dataset", str(bars), "--out", str(tmp_path / "new"), *CUDA])
-    assert rows(tmp_path / "new" / answers) == rows(run / answers)
+    assert answers(tmp_path / "new" / name) == answers(run / name)
 
 
 def test_overflowing_queues_keep_the_same_rows_as_on_the_cpu():

@@ -16,9 +16,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MODULES = {path.stem for path in ROOT.glob("*.py")}
-COMMANDS = {"promatch": "promatch", "moco": "moco-pretrain", "pec_cdc": "pec-cdc"}
+COMMANDS = {"promatch": "promatch", "moco": "moco-pretrain", "pec_cdc": "pec-cdc", "freematch": "freematch"}
 BRIEF = {
     "promatch": "--encoder cnn-6-4 --steps 2 --device cpu",
+    "freematch": "--encoder cnn-6-4 --steps 2 --device cpu --dataset bars.npz",
     "moco": "--encoder cnn-6-4 --epochs 1 --device cpu",
     "pec_cdc": "--encoder cnn-6-4 --epochs 1 --device cpu --start kmeans",
 }
@@ -125,9 +126,10 @@ def test_every_command_leads_to_a_main():
 def test_the_installed_commands_work_and_find_the_digits(installed, request, bars, tmp_path):
     site = request.getfixturevalue(installed)
     shutil.copy(bars, tmp_path)
-    more = {"promatch": "", "moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco"}
-    jobs = {s: (site, site / "bin" / name, f"{BRIEF[s]} --out {s} {more[s]}") for s, name in COMMANDS.items()}
+    more = {"moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco"}
+    jobs = {s: (site, site / "bin" / name, f"{BRIEF[s]} --out {s} {more.get(s, '')}") for s, name in COMMANDS.items()}
     jobs["eval"] = (site, site / "bin" / "eval-cluster", "pec_cdc/assignments.csv --labels bars.npz")
+    jobs["fewlabels"] = (site, site / "bin" / "fewlabels", "summary promatch")
     results = run_all(tmp_path, jobs)
     for status, _, errors in results.values():
         assert status == 0, errors
@@ -143,9 +145,11 @@ def test_a_copied_script_runs_beside_a_users_own_files(site, bars, tmp_path):
         (tmp_path / name).write_text(f"raise RuntimeError('the script imported our {name}')")
     (tmp_path / "samples/digits.npz").write_text("our own digits")
     shutil.copy(bars, tmp_path)
-    more = {"promatch": "", "moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco --freeze"}
+    more = {"moco": "--dataset bars.npz", "pec_cdc": "--dataset bars.npz --moco-ckpt moco --freeze"}
     copies = {script: shutil.copy(ROOT / f"{script}.py", tmp_path / f"my_{script}.py") for script in COMMANDS}
-    results = run_all(tmp_path, {s: (site, copy, f"{BRIEF[s]} --out {s} {more[s]}") for s, copy in copies.items()})
+    results = run_all(
+        tmp_path, {s: (site, copy, f"{BRIEF[s]} --out {s} {more.get(s, '')}") for s, copy in copies.items()}
+    )
     for script, (status, _, errors) in results.items():
         assert status == 0, errors
         assert (tmp_path / script / "features.npz").exists()

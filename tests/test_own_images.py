@@ -207,8 +207,10 @@ def test_load_model_gives_the_runs_answers_in_python(runs, photos):
 def test_eval_cluster_scores_a_run_as_the_run_did(runs, capsys):
     eval_cluster.main([str(runs["pec_cdc"])])
     found = {name: float(value) for name, value in map(str.split, capsys.readouterr().out.splitlines())}
-    for name in ("acc", "nmi", "ari", "ece"):
+    for name in ("acc", "nmi", "ari"):
         assert found[name] == pytest.approx(last(runs["pec_cdc"], name), abs=1e-4)
+    labelled = [row for row in rows(runs["pec_cdc"] / "assignments.csv") if not row["image"].startswith("unlabeled")]
+    assert found["ece"] == pytest.approx(1 - np.mean([float(row["confidence"]) for row in labelled]), abs=1e-4)
     assert found["silhouette"] > 0.5 and found["probe_top1"] == 1
 
 

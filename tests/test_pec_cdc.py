@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -332,9 +333,9 @@ def test_an_empty_selection_is_reported_and_the_run_ends(tmp_path, capsys):
     assert last(run, "selected") == 0 and len(column(run, "cluster")) == 6
 
 
-def test_identical_rows_are_reported_as_a_collapse(tmp_path, capsys):
-    run = cluster_table(tmp_path, np.ones((30, 5)), "--n-clusters", 3)
-    assert "collapse: one cluster holds 100% of the images; the encoder hardly tells" in capsys.readouterr().out
+def test_rows_that_are_nearly_all_identical_are_reported_as_a_collapse(tmp_path, capsys):
+    run = cluster_table(tmp_path, np.eye(5)[[0] * 49 + [1]], "--n-clusters", 3)
+    assert re.search(r"collapse: one cluster holds (98|100)% of .* hardly tells", capsys.readouterr().out)
     assert np.isfinite([column(run, "confidence"), column(run, "novelty")]).all()
 
 

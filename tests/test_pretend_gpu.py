@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from pretend_gpu import DEVICE, Misplaced, pretend_gpu
-from runs import SCRIPTS, assert_same_weights, flags, rows, stop_after, train
+from runs import SCRIPTS, answers, assert_same_weights, flags, stop_after, train
 
 from fewlabels import devices
 
@@ -13,21 +13,29 @@ SMALL_PEC = "--teacher-width 16 --student-width 8 --pec-outputs 8"
 CASES = {  # script, data, flags
     "promatch": ("promatch", "bars", "--n-val 9"),
     "promatch-frozen": ("promatch", "bars", FROZEN),
+    "promatch-fine-tuned": ("promatch", "bars", "--preset fine-tune --weights none"),
     "promatch-table": ("promatch", "blobs", ""),
     "moco": ("moco", "bars", "--epochs 1"),
     "pec_cdc": ("pec_cdc", "bars", "--epochs 1"),
     "pec_cdc-paper": ("pec_cdc", "bars", f"--preset cifar10 --variant cdc {SMALL_PEC} --epochs 1"),
     "pec_cdc-frozen": ("pec_cdc", "bars", f"{FROZEN} --variant pec-cdc --label-noise 0.1 --epochs 1 --min-steps 4"),
+    "pec_cdc-count": ("pec_cdc", "unlabelled", "--epochs 1 --min-steps 4"),
     "pec_cdc-table": ("pec_cdc", "blobs", "--epochs 1 --min-steps 4"),
+    "freematch": ("freematch", "bars", ""),
+    "flexmatch-table": ("freematch", "blobs", "--threshold flexmatch"),
 }
-if "freematch" in SCRIPTS:
-    CASES |= {"freematch": ("freematch", "bars", ""), "freematch-table": ("freematch", "blobs", "")}
 THERE = ("--device", "cuda")
 
 
 @pytest.fixture(autouse=True)
 def brief_start(monkeypatch):
     monkeypatch.setattr(SCRIPTS["pec_cdc"], "START_STEPS", 5)
+
+
+@pytest.fixture
+def unlabelled(blobs, tmp_path):
+    np.savez(tmp_path / "unlabelled.npz", train_x=np.load(blobs)["train_x"])
+    return tmp_path / "unlabelled.npz"
 
 
 @pytest.mark.parametrize(
@@ -67,8 +75,7 @@ def test_a_run_trains_resumes_and_predicts_there(case, request, tmp_path):
     assert (run / "features.npz").exists()
     for name in ("predictions.csv", "assignments.csv"):
         if (run / name).exists():
-            first_columns = [[[*row.values()][:3] for row in rows(f / name)] for f in (run, tmp_path / "new")]
-            assert first_columns[0] == first_columns[1]
+            assert answers(tmp_path / "new" / name) == answers(run / name)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

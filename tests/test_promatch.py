@@ -6,12 +6,12 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 import torch
-from runs import assert_same_weights, first_step, last, rows, train, weights
+from runs import answers, assert_same_weights, first_step, last, rows, train, weights
 from sklearn.metrics import precision_recall_fscore_support
 
 import image_data
 import promatch
-from fewlabels import label_split, monitors, schedules
+from fewlabels import label_split, monitors
 from fewlabels.features.trunk import Trunk, Views
 
 
@@ -342,19 +342,15 @@ def test_scrambling_every_label_but_the_drawn_ones_leaves_the_weights(more, bars
     true = train("promatch", bars, tmp_path / "true", *more.split())
     scrambled = train("promatch", tmp_path / "scrambled.npz", tmp_path / "scrambled", *more.split())
     assert_same_weights(true, scrambled)
-    # These two columns show the validation labels, and compare them with the answers.
-    answers = [
-        [row | {"given": "", "suspect": ""} for row in rows(run / "predictions.csv")] for run in (true, scrambled)
-    ]
-    assert answers[0] == answers[1] and last(true, "mask_u") > 0
+    assert answers(true / "predictions.csv") == answers(scrambled / "predictions.csv") and last(true, "mask_u") > 0
 
 
 def test_validation_images_are_scored_and_never_trained_on(bars, tmp_path):
     run = train("promatch", bars, tmp_path / "run", "--n-val", 30)
     val = [i for i, row in enumerate(rows(run / "split.csv")) if row["role"] == "val"]
-    arrays, answers = dict(np.load(bars)), rows(run / "predictions.csv")
+    arrays, table = dict(np.load(bars)), rows(run / "predictions.csv")
     assert Counter(arrays["train_y"][val]) == {0: 10, 1: 10, 2: 10}
-    hits = [answers[i]["label"].lstrip("'") == arrays["classes"][arrays["train_y"][i]] for i in val]
+    hits = [table[i]["label"].lstrip("'") == arrays["classes"][arrays["train_y"][i]] for i in val]
     assert last(run, "val_acc") == pytest.approx(np.mean(hits), abs=1e-5)
     arrays["train_x"][val] = 0
     np.savez(tmp_path / "blanked.npz", **arrays)

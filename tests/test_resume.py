@@ -25,12 +25,14 @@ CASES = {  # script, data, flags, and the step in whose checkpoint the run is ki
     "promatch": ("promatch", "bars", "", 8),
     "promatch-frozen": ("promatch", "bars", f"{FROZEN} --steps 16", 6),
     "promatch-table": ("promatch", "blobs", FROZEN, 6),
+    "flexmatch": ("freematch", "bars", "--threshold flexmatch", 6),
     "moco": ("moco", "bars", "", 6),
     "pec_cdc": ("pec_cdc", "bars", "--epochs 4", 6),
     "pec_cdc-frozen": ("pec_cdc", "bars", f"{FROZEN} --variant pec-cdc --epochs 4", 6),
     "pec_cdc-table": ("pec_cdc", "blobs", "--variant cdc --mini-clusters 50 --epochs 4", 6),
 }
 FIRST_OUTPUT = {"promatch": "predictions.csv", "moco": "features.npz", "pec_cdc": "assignments.csv"}
+FIRST_OUTPUT["freematch"] = FIRST_OUTPUT["promatch"]
 
 
 def refusal(script, *argv):
@@ -59,7 +61,8 @@ def assert_same_run(one, other):
     assert untimed_metrics(one) == untimed_metrics(other)
     ours, theirs = contents(one), contents(other)
     assert ours.keys() == theirs.keys()
-    for name in ours.keys() - {"config.json", "metrics.csv", "checkpoint.pt", "features.npz"}:
+    dated_or_named = {"config.json", "metrics.csv", "checkpoint.pt", "features.npz", "review.html"}
+    for name in ours.keys() - dated_or_named:
         assert ours[name] == theirs[name], name
     np.testing.assert_equal(dict(np.load(one / "features.npz")), dict(np.load(other / "features.npz")))
 
@@ -397,4 +400,4 @@ def test_checkpoints_come_by_the_clock_and_after_each_row(bars, tmp_path, monkey
     saved = []
     monkeypatch.setattr(run_folder.Run, "save", lambda run: saved.append(run.step))
     train("promatch", bars, tmp_path, "--eval-every", 7, "--save-seconds", 120)
-    assert saved == [3, 6, 7, 10, 12]
+    assert saved == [3, 6, 7, 10, 12, 12]  # the last one adds what is fitted to the finished model

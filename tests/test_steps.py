@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from pretend_gpu import DEVICE, Misplaced, pretend_gpu
-from runs import SCRIPTS, first_step
+from runs import first_step
 
 import pec_cdc
 from fewlabels import devices
@@ -19,6 +19,8 @@ STEPS = [
     ("promatch", "--preset fixmatch --optimiser sgd"),
     ("promatch", "--preset supervised --labelled-view weak"),
     ("promatch", FROZEN),
+    ("freematch", ""),
+    ("freematch", f"--threshold flexmatch {FROZEN}"),
     ("moco", "--preset cifar"),
     ("moco", "--optimiser muon --view strokes --projector-norm"),
     ("pec_cdc", "--variant pec-cdc --optimiser adamw"),
@@ -31,14 +33,12 @@ COMPILED = [
     ("promatch", "--preset cifar10 --debias 0.5 --ramp"),
     ("promatch", "--augment fixed --lambda-pc 0"),
     ("promatch", FROZEN),
+    ("freematch", FROZEN),
     ("moco", "--view moco --key-groups 2"),
     ("moco", "--view strokes --key-groups 2"),
     ("pec_cdc", "--variant pec-cdc"),
     ("pec_cdc", f"--variant pec-clu-cdc {FROZEN}"),
 ]
-if "freematch" in SCRIPTS:
-    STEPS += [("freematch", ""), ("freematch", FROZEN)]
-    COMPILED += [("freematch", "")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The three scripts under torchrun. One launch runs this file as two gloo processes, which record what they did."""
+"""The scripts under torchrun. One launch runs this file as two gloo processes, which record what they did."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from PIL import Image, ImageFile
-from runs import ROOT, SCRIPTS, assert_same_weights, before_step, flags, rows, untimed_metrics, weights
+from runs import ROOT, SCRIPTS, answers, assert_same_weights, before_step, flags, rows, untimed_metrics, weights
 
 from fewlabels import devices, label_split, run_folder
 from fewlabels.ranks import waiting_room
@@ -23,6 +23,8 @@ from fewlabels.ranks import waiting_room
 CASES = {  # script, flags
     "promatch": ("promatch", ""),
     "promatch-frozen": ("promatch", "--preset frozen --weights none"),
+    "freematch": ("freematch", ""),
+    "flexmatch": ("freematch", "--threshold flexmatch"),
     "moco": ("moco", ""),
     "pec_cdc": ("pec_cdc", "--variant pec-cdc"),
 }
@@ -176,7 +178,7 @@ def test_predict_writes_the_runs_own_answers_into_one_folder(script, ranks, fold
     assert [rank[script, run]["status"] for run in ("predict", "predict-anywhere") for rank in ranks] == [0] * 4
     name = ANSWERS[script]
     (unnamed,) = folder.glob(f"runs/{Path(name).stem}-*")
-    assert rows(folder / f"{script}-answers" / name) == rows(unnamed / name) == rows(folder / script / name)
+    assert answers(folder / f"{script}-answers" / name) == answers(unnamed / name) == answers(folder / script / name)
 
 
 def test_only_one_rank_decodes_a_folder(ranks):

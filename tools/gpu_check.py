@@ -42,15 +42,17 @@ FAST_GPU_STEPS, STOP_STEP, LOG_LINES = 8000, 3, 25
 # A short run on the digits, and the column of metrics.csv that must pass a low bar.
 SHORT = {
     "promatch": ("--n-labels 200 --steps 300", "test_acc", 0.9),
+    "freematch": ("--n-labels 200 --steps 300", "test_acc", 0.9),
     "moco": ("--epochs 4", "knn_acc", 0.85),
     "pec_cdc": ("--weights none --epochs 2", "acc", 0.5),
 }
 TINY = {
     "promatch": "--n-labels 4 --steps 6 --batch 4 --unlabelled-batch 4",
+    "freematch": "--n-labels 4 --steps 6 --batch 4 --unlabelled-batch 4",
     "moco": "--epochs 1 --batch 8",
     "pec_cdc": "--weights none --epochs 1 --batch 8 --min-steps 6",
 }
-ANSWERING = [script for script in SHORT if script != "moco"]
+WITH_DINO = ("promatch", "pec_cdc")
 
 
 @dataclass
@@ -143,7 +145,7 @@ def all_checks(args: argparse.Namespace) -> Iterator[Check]:
         yield Check("tests/test_gpu.py", partial(python, "-m", "pytest", "-q", "tests/test_gpu.py"))
     for script, precision in itertools.product(SHORT, ("bf16", "fp16")):
         yield Check(f"{script}, {precision}", learns(script, "--precision", precision))
-    for script, preset in itertools.product(ANSWERING, ("frozen", "fine-tune")):
+    for script, preset in itertools.product(WITH_DINO, ("frozen", "fine-tune")):
         encoder = small if args.tiny else ["--weights", args.weights]
         work = partial(train_and_predict, script, [*on_noise[script], "--preset", preset, *encoder], device)
         yield Check(f"{script}, {preset}", work)
