@@ -23,7 +23,7 @@ def test_the_python_example_runs(bars, tmp_path, monkeypatch):
 
 def test_every_command_in_the_docs_parses():
     text = "\n".join(page.read_text("utf-8") for page in PAGES)
-    commands = re.findall(r"\b(promatch|pec_cdc|moco)\.py( --[^`#&;\n]*)", text)
+    commands = re.findall(r"\b(promatch|freematch|pec_cdc|moco)\.py( --[^`#&;\n]*)", text)
     assert len(commands) > 20
     for script, flags in commands:
         if "--help" not in flags:

@@ -38,7 +38,7 @@ def assert_same_answers(then, now, tolerance):
         for column, value in old.items():
             if column in ("confidence", "novelty"):
                 assert float(new[column]) == pytest.approx(float(value), rel=tolerance, abs=tolerance / 10)
-            else:
+            elif column not in ("given", "suspect"):  # they are about the labels, which --predict is not given
                 assert new[column] == value
 
 

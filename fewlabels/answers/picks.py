@@ -56,6 +56,8 @@ def choose(features: Tensor, emphasis: Tensor | None, labels: Tensor, n: int, se
     """Up to n rows without a label, most useful first, from features (N, D) and labels (N,) with -1 for none.
     No pick is a copy of another, or of a labelled image."""
     known, unknown = (labels >= 0).nonzero()[:, 0], (labels < 0).nonzero()[:, 0]
+    if not len(unknown):
+        return unknown
     shuffled = unknown[torch.randperm(len(unknown), generator=torch.Generator().manual_seed(seed))]
     # The labelled images lead, so each is the original of its copies.
     rows = torch.cat([known, shuffled[: max(POOL, POOL_A_PICK * n)]])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewlabels import old_formats, ranks, run_folder
-from fewlabels.answers import doubt, folders, held_out, novelty, page, sheets
+from fewlabels.answers import doubt, folders, held_out, novelty, page, picks, sheets
 from fewlabels.answers.models import Answers, Classifier, Clusterer, Model
 from fewlabels.csv_files import atomic, write_csv
 from fewlabels.features import copies
@@ -26,6 +26,7 @@ from fewlabels.tasks import Classification, Clustering, Task
 Columns = dict[str, Any]
 
 DECIMALS = 4
+NEXT_LABELS = 30  # images that the page suggests labelling
 SURE = 0.9  # an answer this sure makes a label that differs suspect, if nothing else has judged it
 PREDICT_FLAGS = {"predict", "out", "device", "precision", *options.FLAGS}
 
@@ -57,7 +58,9 @@ def label_columns(model: Classifier, answers: Answers, given: list[str], judged:
     return answers | {"label": label, "runner_up": runner_up, "given": given, "suspect": suspect.long()}
 
 
-def write_answers(folder: Path, model: Model, data: Data, answers: Answers, columns: Columns, args: Settings) -> None:
+def write_answers(
+    folder: Path, model: Model, data: Data, features: Tensor, answers: Answers, columns: Columns, args: Settings
+) -> None:
     """A row for every image, train then test, the sheets and the page. Unreadable images are listed in skipped.csv."""
     columns = {"image": data.all.names, **columns}
     write_table(folder / f"{answers_name(model)}.csv", columns)
@@ -75,7 +78,11 @@ def write_answers(folder: Path, model: Model, data: Data, answers: Answers, colu
     sheets.write_sheets(folder, data, groups, names, answers["confidence"])
     if "novelty" in answers:
         sheets.write_extremes(folder, "most-novel", data, answers["novelty"])
-    page.write(folder, data, columns, classes=classes, next_command=page.next_command(args, script))
+    if not (folder / page.NAME).exists():
+        emphasis = model.trunk.encoder.emphasis if model.trunk.encoder else None
+        to_label = picks.choose(features[: len(data.train.y)].cpu(), emphasis, data.train.y, NEXT_LABELS)
+        command = page.next_command(args, script)
+        page.write(folder, data, columns, classes=classes, next_command=command, to_label=to_label)
 
 
 def interval(low: float, high: float) -> str:
@@ -182,7 +189,7 @@ def finish(run: Run) -> None:
             columns = answers = model.answers(features)
             if isinstance(model, Classifier) and isinstance(task, Classification):
                 columns = label_columns(model, answers, *given_labels(task))
-            write_answers(run.path, model, task.data, answers, columns, Settings(**run.config))
+            write_answers(run.path, model, task.data, features, answers, columns, Settings(**run.config))
             if isinstance(task, Classification):
                 report_accuracy(run.path, task, answers["label"])
         write_features(run.path, task.data, features, emphasis)
@@ -219,7 +226,8 @@ def predict(model: Model, args: Settings) -> None:
         if encoder and "precision" in args.typed:
             encoder.run_on(model.device, args.precision)
         data = options.read(args, model.shape, (lambda shape: encoder) if encoder and args.freeze else None)
-        columns = answers = model.answers(data.all.x if args.freeze else model.features(data.all.x))
+        features = data.all.x if args.freeze else model.features(data.all.x)
+        columns = answers = model.answers(features)
         if isinstance(model, Classifier):
             given = [data.classes[label] if label >= 0 else "" for label in data.all.y.tolist()]
             unjudged = torch.zeros(len(given), dtype=torch.bool)
@@ -230,7 +238,7 @@ def predict(model: Model, args: Settings) -> None:
             folders.mark(folder)
         source = {name: run_folder.absolute(name, vars(args)[name]) for name in ("dataset", "data_dir")}
         folders.note_source(folder, source)
-        write_answers(folder, model, data, answers, columns, args)
+        write_answers(folder, model, data, features, answers, columns, args)
         score_predictions(folder, model, data, answers)
         say(f"Wrote {folder / name}.csv")
     ranks.leave()

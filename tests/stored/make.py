@@ -1,11 +1,11 @@
-"""Write a tiny, half-finished run of each script into format-N/, beside this file.
+"""Write tiny runs of each script into format-N/, beside this file: half-finished ones, and some that are finished.
 
     python tests/stored/make.py
 
-Run it when run_folder.FORMAT rises, and keep the older folders: later code must still open them.
+Run it when checkpoints.FORMAT rises, and keep the older folders: later code must still open them. NAME.csv holds what a
+run answers as it is stored, and NAME-finished.csv what it answers once it has been resumed to its end.
 """
 
-import json
 import os
 import shutil
 import signal
@@ -14,55 +14,78 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent.parent))
 
+import freematch  # noqa: E402
 import moco  # noqa: E402
 import pec_cdc  # noqa: E402
 import promatch  # noqa: E402
-from fewlabels import run_folder  # noqa: E402
+from fewlabels import checkpoints, run_folder  # noqa: E402
 
-RUNS = {  # 12 steps each
-    "promatch": (promatch, "--n-labels 8 --steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4"),
-    "moco": (moco, "--epochs 3 --batch 12 --hidden 16"),
-    "pec_cdc": (pec_cdc, "--epochs 3 --batch 15 --weights moco/checkpoint.pt"),
+DATA = ("digits.npz", "table.npz", "photos.csv")
+DIGITS = "--dataset digits.npz --encoder cnn-6-2"
+PHOTOS = "--dataset photos --preset frozen --encoder cnn-6-2 --weights none"
+STEPS = "--steps 12 --batch 8 --unlabelled-batch 8 --eval-every 4"
+EPOCHS = "--epochs 2 --batch 16 --teacher-width 16 --student-width 4 --pec-outputs 4"
+RUNS = {
+    "promatch": (promatch, f"{DIGITS} --n-labels 8 {STEPS}"),
+    "freematch": (freematch, f"{DIGITS} --n-labels 8 {STEPS}"),
+    "moco": (moco, f"{DIGITS} --epochs 3 --batch 12 --hidden 16"),
+    "pec_cdc": (pec_cdc, f"{DIGITS} --preset cifar10 --weights moco/checkpoint.pt {EPOCHS}"),
+    "promatch-photos": (promatch, f"{PHOTOS} {STEPS}"),
+    "promatch-table": (promatch, f"--dataset table.npz --n-labels 9 {STEPS}"),
+    "pec_cdc-photos": (pec_cdc, f"{PHOTOS} --labels photos.csv {EPOCHS}"),
+    "pec_cdc-table": (pec_cdc, f"--dataset table.npz --variant cdc {EPOCHS}"),
 }
-STEPS = run_folder.Run.steps
+KEPT_FINISHED = ("promatch-photos", "pec_cdc-photos")
+ALL_STEPS = run_folder.Run.steps
 
 
 def half(run: run_folder.Run, total: int, quicker: str) -> Iterator[int]:
-    run.config |= {"dataset": "digits.npz", "weights": run.args.weights}  # as typed: no path of this machine
-    (run.path / "config.json").write_text(json.dumps(run.config, indent=2) + "\n")
-    for step in STEPS(run, total, quicker):
-        if step + 1 == total // 2:
+    for step in ALL_STEPS(run, total, quicker):
+        if step == total // 2:
             signal.raise_signal(signal.SIGTERM)
         yield step
 
 
+def answers_in(folder: str) -> Path:
+    return next(path for path in map(Path(folder).joinpath, ("predictions.csv", "assignments.csv")) if path.exists())
+
+
+def write(name: str, script, flags: str) -> None:
+    try:
+        with mock.patch.object(run_folder.Run, "steps", half):
+            script.main([*flags.split(), "--device", "cpu", "--precision", "fp32", "--out", name])
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
+    if script is moco:
+        return
+    script.main(["--predict", name, "--device", "cpu", "--out", "answers"])
+    answers_in("answers").rename(f"{name}.csv")
+    shutil.rmtree("answers")
+
+    finished = shutil.copytree(name, f"{name}-finished")
+    script.main(["--resume", finished])
+    shutil.copy(answers_in(finished), f"{finished}.csv")
+    shutil.rmtree(Path(finished) / "sheets" if name in KEPT_FINISHED else finished)
+    Path(finished, "review.html").unlink(missing_ok=True)  # it names this machine's paths
+
+
 def main() -> None:
-    folder = HERE / f"format-{run_folder.FORMAT}"
+    folder = HERE / f"format-{checkpoints.FORMAT}"
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    shutil.copytree(HERE / "format-1" / "photos", folder / "photos")
+    for name in DATA:
+        shutil.copy(HERE / "format-1" / name, folder)
     os.chdir(folder)
     torch.set_num_threads(1)
-    digits = np.load(HERE.parent.parent / "samples" / "digits.npz")
-    x, y = (digits[name][digits["train_y"] < 2][:60] for name in ("train_x", "train_y"))
-    np.savez_compressed("digits.npz", train_x=x[:48], train_y=y[:48], test_x=x[48:], test_y=y[48:])
-    data = ["--dataset", "digits.npz", "--device", "cpu"]
-    for name, (script, flags) in RUNS.items():
-        try:
-            with mock.patch.object(run_folder.Run, "steps", half):
-                script.main([*data, "--out", name, "--encoder", "cnn-6-2", *flags.split()])
-        except SystemExit as stop:
-            if stop.code != 128 + signal.SIGTERM:
-                raise
-        if script is not moco:  # what the half-trained model answers today
-            script.main([*data, "--predict", name, "--out", "answers"])
-            next(Path("answers").glob("*.csv")).rename(f"{name}.csv")
-            shutil.rmtree("answers")
+    with mock.patch.object(run_folder, "absolute", lambda name, value: value):  # as typed: no path of this machine
+        for name, (script, flags) in RUNS.items():
+            write(name, script, flags)
 
 
 if __name__ == "__main__":
