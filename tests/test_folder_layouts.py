@@ -36,6 +36,9 @@ LAYOUTS = [
     "flowers/a:a flowers/b:b flowers_test/a:!a",
     "photos:photos drawings:drawings",
     "images: test:!",
+    "a:a b:b test_images:! to_label: not labelled:",
+    "a:a b:b test/unlabeled:!",
+    "a/train/film1:a a/train/film2:a a/test/film3:!a b/train/film1:b",
     "a/2023:a a/2024:a b/2024:b a/unlabeled:",
 ]
 
@@ -56,6 +59,12 @@ def test_splits_as_people_name_and_nest_them(case, around):
 def test_a_layout_that_could_mean_two_things_is_refused(folders):
     with pytest.raises(BadInput, match="beside"):
         layout("photos", [f"{folder}/1.jpg" for folder in folders.split()], True)
+
+
+def test_classes_both_above_and_below_the_splits_are_refused():
+    names = [f"{site}/{split}/{c}/1.jpg" for site in ("north", "south") for split in ("train", "test") for c in "ab"]
+    with pytest.raises(BadInput, match="photos/north could be a class, and so could 'a', 'b'"):
+        layout("photos", names, True)
 
 
 def test_a_class_with_a_test_sets_name_is_pointed_out(capsys):

@@ -8,14 +8,16 @@ import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from fewlabels import checkpoints
 from fewlabels.features.encoder import Encoder
-from fewlabels.flags import Parser
+from fewlabels.flags import Parser, Settings
 from fewlabels.messages import BadInput
 from fewlabels.reading import cache, folders, listing, options, pixel_table, pixels
 from fewlabels.reading.cache import cache_dir
@@ -290,3 +292,14 @@ def test_a_run_says_what_it_understood(tmp_path, capsys):
         "2 classes (training + test): cat 2 + 0, dog 1 + 1.",
         "Left out: unreadable files (1), files that are not images (1).",
     ]
+
+
+def test_a_format_1_run_resumes_with_the_columns_that_it_took_then(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "stored"))
+    args = Settings(**checkpoints.read_checkpoint("pec_cdc-photos")["config"] | {"resume": "pec_cdc-photos"})
+    _, *rows = Path("photos.csv").read_text().splitlines()
+    Path("photos.csv").write_text("\n".join(["image,old,label", *(f"{row},other" for row in rows)]))
+    data = options.read(args)
+    assert data.fingerprint == args.fingerprint and data.classes == ["NA", "bar", "disc"]
+    Path("photos.csv").write_text("\n".join(rows[1:]))
+    assert options.read(args).fingerprint != args.fingerprint

@@ -111,6 +111,7 @@ def relabelled(folder, names, own=None, **files):
     [
         (",id,label", "{n},{i},{kind}"),
         ("Unnamed: 0,id,kind", "{n},{i}.0,{kind}"),
+        ("Unnamed: 0.1,...1,X,id,label", "{n},{m},{m},{i},{kind}"),
         ("patient_id,image_id,label", "{n},{i},{kind}"),
         ("id,file,label", "{n},{i}.jpg,{kind}"),
         ("", "{n},{i}.jpg,{kind},"),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +15,9 @@ MAX_CELLS = 50_000_000
 TOP_ROWS, SAMPLE_ROWS = 30, 500  # in which to look for the header, and by which to judge a column
 IMAGE_WORDS = {"image", "images", "img", "file", "files", "filename", "filenames", "filepath", "filepaths", "fname",
                "path", "paths", "photo", "picture", "url", "imageid", "imagename"}  # fmt: skip
-LABEL_WORDS = {"label", "labels", "class", "classes", "classname", "category", "target", "choice", "y"}
+LABEL_WORDS = {"label", "labels", "class", "classes", "classname", "category", "target", "choice"}
 ID_WORDS = {"id", "name", "no", "nr", "number", "index", "idx", "code", "true"}  # they may stand beside either
-COUNTER_HEADINGS = {"", "index", "idx", "row", "row id", "row number", "unnamed 0", "level 0", "no", "nr", "n"}
+COUNTER_HEADINGS = re.compile(r"|index|idx|row( ?id| number)?|(unnamed|level)( \d+)*|x|(s |sr )?no|nr|n")
 SPLIT_HEADINGS = {"split", "set", "subset", "data set", "dataset", "usage"}
 YES, NO = {"1", "true", "yes", "x"}, {"", "0", "false", "no", "nan", "na"}  # in a one-hot column
 
@@ -141,7 +142,8 @@ def first_count(table: Table, column: int) -> int | None:
 
 def is_counter(table: Table, column: int) -> bool:
     """Row numbers, as pandas and R write them. Sorting or sampling may have shuffled them."""
-    if not any(table.header) or " ".join(words(table.header[column])) not in COUNTER_HEADINGS:
+    heading = " ".join(words(table.header[column].removeprefix("...1")))  # R's name for a blank heading
+    if not any(table.header) or not COUNTER_HEADINGS.fullmatch(heading):
         return False
     return all(is_number(row[column]) for row in table.body[:SAMPLE_ROWS] if sum(map(bool, row)) > 1)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fewlabels.csv_files import printable
 from fewlabels.messages import BadInput, some
 from fewlabels.reading.listing import warn
-from fewlabels.reading.split_names import HELD_OUT, TRAIN, UNLABELLED, is_filler, split_name
+from fewlabels.reading.split_names import FILLERS, HELD_OUT, TRAIN, UNLABELLED, is_filler, split_name, words
 
 
 @dataclass
@@ -67,7 +67,9 @@ def split_roles(folders: Mapping[str, Folder]) -> dict[str, str]:
     # Alone, only a bare name is a split. Even so it is a class if it holds its images as the classes beside it do.
     has_siblings = bool(others) or not all(map(is_plain_split, named))
     for name in filter(is_plain_split, named):
-        if not has_siblings or (classes[name] and not folders[name].images):
+        folder = folders[name]
+        holds_own_images = bool(folder.images) or TRAIN in split_roles(folder.inside).values()
+        if not (has_siblings and holds_own_images) or FILLERS.intersection(words(name)):  # "test set" is no class
             splits[name] = named[name]
     return splits
 
@@ -80,6 +82,12 @@ def places(folder: Folder, place: Place, where: str, strict: bool) -> Iterator[t
     trains = [name for name, role in splits.items() if role == TRAIN]
     if strict and trains and others and place.label is None:
         raise BadInput(f"{where} has {some(others)} beside {trains[0]}/: move that into it or into unlabeled/, or out")
+    if strict and place.label and trains:
+        tests = [name for name, role in splits.items() if role == HELD_OUT]
+        inner = sorted(folder.inside[trains[0]].class_folders)
+        if len(inner) > 1 and any(folder.inside[name].class_folders.intersection(inner) for name in tests):
+            advice = "for the inner ones, give each such folder as a --dataset of its own; else use --labels"
+            raise BadInput(f"{where} could be a class, and so could {some(inner)} inside it: {advice}")
     in_names = len({split_name(name).rest for name in trains} - {()}) > 1  # cats_train, dogs_train, cats_test
 
     for name, child in folder.inside.items():

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 TRAIN, HELD_OUT, UNLABELLED, QUERIES = "train", "held out", "unlabelled", "queries"
 ROLES = {
-    **dict.fromkeys(["train", "training", "trainval", "labeled", "labelled"], TRAIN),
+    **dict.fromkeys(["train", "training", "trn", "trainval", "labeled", "labelled"], TRAIN),
     **dict.fromkeys(["val", "valid", "validation", "test", "testing", "eval", "evaluation", "dev"], HELD_OUT),
-    **dict.fromkeys(["holdout", "heldout"], HELD_OUT),
+    **dict.fromkeys(["tst", "holdout", "heldout"], HELD_OUT),
     **dict.fromkeys(["unlabeled", "unlabelled"], UNLABELLED),
     **dict.fromkeys(["pred", "predict", "prediction", "predictions", "inference"], QUERIES),
 }
 FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "photos", "pictures", "files", "all"}
+NOT_LABELLED = re.compile(r"\b(un|no|non|not|to|to be) ?label(s|l?ed)?\b")
 JOINED = re.compile(r"(train|training|test|testing|val|valid|validation)(set|data|images)")
 
 
@@ -27,7 +28,8 @@ def words(name: str) -> list[str]:
 
 
 def split_name(name: str) -> SplitName:
-    text = re.sub(r"\b(hold|held|un) (?=out|label)", r"\1", " ".join(words(name)))
+    text = NOT_LABELLED.sub("unlabeled", " ".join(words(name)))
+    text = re.sub(r"\b(hold|held) out", r"\1out", text)
     parts = JOINED.sub(r"\1 \2", text).split()
     roles = {ROLES[part] for part in parts if part in ROLES}
     rest = tuple(part for part in parts if part not in ROLES and part not in FILLERS and not part.isdigit())
