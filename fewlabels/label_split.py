@@ -39,6 +39,13 @@ def check_classes(n_labelled_classes: int, n_classes: int) -> None:
         raise BadInput(f"there are {n_classes:,} classes; the most is {MOST_CLASSES:,}")
 
 
+def unseen(data: Data, rows: Tensor, labelled: Tensor) -> Tensor:
+    """Those of `rows` that can be scored: a copy of a labelled image would flatter the model."""
+    if data.originals is None:
+        return rows
+    return rows[~torch.isin(data.originals[rows], data.originals[labelled])]
+
+
 def around(data: Data, labelled: Tensor, val: Tensor) -> LabelSplit:
     """The split with these labelled and validation images."""
     n_train = len(data.train.y)
@@ -47,7 +54,7 @@ def around(data: Data, labelled: Tensor, val: Tensor) -> LabelSplit:
     if free.sum() >= 2 * len(labelled):  # else the few unlabelled would fill every batch, so the labelled join them
         free[labelled] = False
     test = n_train + (data.test.y >= 0).nonzero()[:, 0]
-    return LabelSplit(labelled, free.nonzero()[:, 0], val, test if len(test) else hidden)
+    return LabelSplit(labelled, free.nonzero()[:, 0], val, test if len(test) else unseen(data, hidden, labelled))
 
 
 def read(path: Path, data: Data) -> LabelSplit:

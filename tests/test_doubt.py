@@ -197,3 +197,12 @@ def test_covering_equals_its_plain_greedy_loop():
     for _ in range(10):
         chosen.append(max(range(40), key=lambda row: weights @ likeness[[*chosen, row]].amax(0)))
     assert picks.cover(likeness, weights, torch.arange(40) < 2, 10).tolist() == chosen[2:]
+
+
+@pytest.mark.parametrize("more", ["--n-labels 20", "--n-val 20"])
+def test_copies_of_labelled_images_are_not_scored(more, tmp_path, capsys):
+    x, y = groups([20, 20])
+    classify(tmp_path, np.r_[x, x], np.r_[y, y], *more.split())
+    roles = np.array([row["role"] for row in rows(tmp_path / "run/split.csv")])
+    scored = (roles == ("val" if "val" in more else "unlabelled")) & (np.roll(roles, 40) != "labelled")
+    assert f"Accuracy 100.0% on {scored.sum()} " in capsys.readouterr().out

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewlabels import old_formats, ranks, run_folder
+from fewlabels import label_split, old_formats, ranks, run_folder
 from fewlabels.answers import doubt, folders, held_out, novelty, page, picks, sheets
 from fewlabels.answers.models import Answers, Classifier, Clusterer, Model
 from fewlabels.csv_files import atomic, write_csv
@@ -106,12 +106,12 @@ def write_scores(folder: Path, data: Data, classes: list[str], guess: Tensor, y:
 
 def report_accuracy(folder: Path, task: Classification, label: Tensor) -> None:
     data, split = task.data, task.split
+    val = label_split.unseen(data, split.val, split.labelled)
     if len(split.test):
         source = "test images" if (data.test.y >= 0).any() else "images whose labels were hidden"
         write_scores(folder, data, data.classes, label[split.test], data.all.y[split.test], source)
-    elif len(split.val):
-        source = "labelled images that were held out"
-        write_scores(folder, data, data.classes, label[split.val], data.all.y[split.val], source)
+    elif len(val):
+        write_scores(folder, data, data.classes, label[val], data.all.y[val], "labelled images that were held out")
     elif task.survey and (task.survey.held_out >= 0).any():
         rows = (task.survey.held_out >= 0).nonzero()[:, 0]
         shares = label[task.survey.rows].bincount(minlength=len(data.classes))
