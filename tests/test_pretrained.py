@@ -1,4 +1,5 @@
 import argparse
+import atexit
 import functools
 import hashlib
 import http.client
@@ -341,6 +342,20 @@ def test_hub_weights_come_from_hf_endpoint_and_must_have_their_hash(mirror, monk
     assert "invalid hash" in refusal(pretrained.encoder_for, args, SHAPE)
     monkeypatch.setitem(pretrained.HUB, "resnet18", (repository, hashlib.sha256(content).hexdigest()[:16]))
     torch.testing.assert_close(pretrained.encoder_for(args, SHAPE).eval().net(x), net(x))
+
+
+def test_where_the_cache_cannot_be_written_the_weights_last_for_one_run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "hub").write_text("a file, so that no folder can be made here")
+    at_exit = []
+    monkeypatch.setattr(atexit, "register", lambda *args, **kwargs: at_exit.append(functools.partial(*args, **kwargs)))
+    monkeypatch.setattr(
+        torch.hub, "download_url_to_file", lambda url, to, *args, **kwargs: Path(to).write_text("weights")
+    )
+    path = pretrained.download("resnet18")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert path.read_text() == "weights" and path.suffix == ".safetensors" and "TORCH_HOME" in line
+    at_exit.pop()()
+    assert not path.parent.exists()
 
 
 def test_an_encoder_without_published_weights_says_so():

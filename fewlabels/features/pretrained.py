@@ -1,10 +1,13 @@
 """Encoders with weights: our own checkpoints, other projects' ResNets, and the two that we download."""
 
+import atexit
 import http.client
 import math
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ import wrn
 from fewlabels import checkpoints
 from fewlabels.features.encoder import STATISTICS, Encoder, MakeBackbone
 from fewlabels.flags import Parser, Settings, side
-from fewlabels.messages import BadInput
+from fewlabels.messages import BadInput, say
 
 HUB = {  # the repository on huggingface.co, and how the SHA-256 of its model.safetensors starts
     "dinov2-small": ("facebook/dinov2-small", "ae1e99fcefd534ed"),
@@ -54,6 +57,20 @@ def untrained(args: Settings, shape: Sequence[int], make_backbone: MakeBackbone)
     return Encoder(shape, args.encoder, shape[0], stem, side, args.stats or "cifar", make_backbone)
 
 
+def writable(path: Path) -> Path:
+    """`path` or, if its folder cannot be written, a temporary one that lasts as long as this process."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        cause = f"{path.parent} cannot be written ({error.strerror})"
+        say(f"warning: downloading the weights for this run only: {cause}; TORCH_HOME sets another place")
+        folder = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder, path.name)
+    return path
+
+
 def download(name: str) -> Path:
     if name not in HUB:
         raise BadInput(f"only {' and '.join(HUB)} have weights to download; for {name}, add --weights FILE or none")
@@ -62,7 +79,7 @@ def download(name: str) -> Path:
     url = f"{hub.rstrip('/')}/{repository}/resolve/main/model.safetensors"
     path = Path(torch.hub.get_dir()) / "checkpoints" / f"{repository.replace('/', '--')}.safetensors"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = writable(path)
         try:
             # The hash pins the weights, and keeps a download that was cut off out of the cache.
             torch.hub.download_url_to_file(url, str(path), sha256, progress=sys.stderr.isatty())

@@ -128,7 +128,7 @@ def augmentation(device: torch.device, images: np.ndarray, name: str, n: int) ->
 
 def read_folder(device: torch.device, root: Path, side: int, workers: int) -> Callable[[], object]:
     def read() -> Tensor:
-        folder = datasets.ImageFolder(root, T.Compose([T.Resize(side), T.CenterCrop(side), T.PILToTensor()]))
+        folder = datasets.ImageFolder(root, T.Compose([T.Resize((side, side)), T.PILToTensor()]))
         batches = DataLoader(folder, batch_size=4, num_workers=workers, multiprocessing_context="fork")
         return torch.cat([x for x, _ in batches])
 

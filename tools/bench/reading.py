@@ -22,7 +22,7 @@ def our_folder(device: torch.device, root: Path, cached: bool) -> Call:
     def call() -> None:
         if not cached:
             os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=options.scratch)
-        image_data.load(str(root)).all.x.max()  # reads every pixel of the mapped cache
+        image_data.load(str(root)).all.x.max()  # reads every pixel, also where they are mapped from a file
 
     if cached:
         call()
