@@ -34,7 +34,7 @@ from fewlabels.tasks import Trunk, Views
 HEAD_WIDTH = 512
 TYPICAL_GAP = 4.5  # α makes the median image's best student e^4.5 times as likely as its second
 SCALE_SAMPLE = 5000  # images from which α and the teacher's scale are set
-START_STEPS, START_BATCH, START_LR, START_NOISE = 100, 256, 3e-3, 1.0  # fitting the first partition
+START_STEPS, START_BATCH, STUDENT_BATCH, START_LR, START_NOISE = 100, 256, 24, 3e-3, 1.0  # fitting the first partition
 CALIBRATION_BATCH, CALIBRATION_STEPS, KMEANS_ROUNDS = 1000, 4, 5
 SINKHORN_ROUNDS = 10
 ANNEAL_SHARE = 1 / 3
@@ -48,7 +48,7 @@ VARIANTS = {  # who assigns the clusters, and who says how sure that is
     "pec-neighbours": ("head", "neighbours"),   # ours
 }
 OURS = dict(variant="pec-neighbours", start="graph", pca=128, teacher_width=512, student_width=32, pec_outputs=64,
-            lr=2e-3, epochs=12, anneal=True)
+            lr=2e-3, epochs=12, anneal=True, refresh_norms=False)
 SMALL = dict(OURS, batch=128, optimiser="muon", encoder_lr=3e-3, min_area=0.6)
 PRESETS: dict[str, Preset] = {
     # The paper's settings, and CDC's where it is silent. The flags' defaults hold them.
@@ -87,6 +87,7 @@ def make_parser() -> Parser:
     add("--optimiser", choices=optimisers.NAMES, default="adamw", help="without weight decay")
     add("--lr", type=positive, default=1e-4, help="the heads' and the students' learning rate")
     add("--encoder-lr", type=positive, default=5e-5, help="the encoder's")
+    add("--refresh-norms", action=switch, default=True, help="measure BatchNorm on plain images after each epoch")
     add("--anneal", action=switch, default=False, help="lower the rates over the last third of the run")
     return parser
 
@@ -275,28 +276,40 @@ def corrupt(cluster: Tensor, share: float, n_clusters: int) -> Tensor:
 # ---------------------------------------------------------------- the start
 
 
-def start(args: Settings, model: PECCDC, z: Tensor, cluster: Tensor | None) -> None:
-    """Lines 1 to 4, and one step more: from untrained students Algorithm 1 goes nowhere, so all parts first learn one
-    partition. That is `cluster` (N,) or, with none, what a head says whose layers are k-means centres, as in CDC."""
+def start_heads(args: Settings, model: PECCDC, z: Tensor, cluster: Tensor | None) -> Tensor:
+    """Line 1. The heads learn the partition `cluster` (N,) or, with none, start from k-means centres as CDC's do."""
     heads = [head for head in (model.head, model.calibration) if head]
     if cluster is None:
         first_head = centre_start.fitted(make_head(z.shape[1], args.n_clusters), z)
-        cluster = devices.infer(first_head, z, z.device).argmax(1)
         for head in heads:
             head.load_state_dict(first_head.state_dict())
-        heads = []
-    model.start_sizes.copy_(cluster.bincount(minlength=args.n_clusters).clamp(min=1))
-    model.pec.standardise(neighbours.sample(z, SCALE_SAMPLE))
-    optimiser = Optimiser("adamw", [(part.train(), START_LR) for part in (model.pec, *heads)])
-    batches = torch.randint(len(z), (START_STEPS + 2 * args.n_clusters, START_BATCH), device=z.device)
-    progress = Progress("start", 0, len(batches))
-    for done, rows in enumerate(batches, 1):
-        loss = pec_loss(model.pec.own_errors(z[rows], cluster[rows]), cluster[rows])
+        return devices.infer(first_head, z, z.device).argmax(1)
+    optimiser = Optimiser("adamw", [(head.train(), START_LR) for head in heads])
+    noise = START_NOISE * (z - z.mean(0)).std()
+    for rows in torch.randint(len(z), (START_STEPS + 2 * args.n_clusters, START_BATCH), device=z.device):
         for head in heads:
-            loss = loss + clustering_loss(head(torch.normal(z[rows], START_NOISE * model.pec.input_std)), cluster[rows])
-        loss.backward()
+            clustering_loss(head(z[rows] + noise * torch.randn_like(z[rows])), cluster[rows]).backward()
         optimiser.step()
-        progress.show(done)
+    return cluster
+
+
+def start_students(pec: PEC, z: Tensor, cluster: Tensor) -> None:
+    """Lines 2 to 4, and one step more. From untrained students Algorithm 1 goes nowhere, so each first learns its own
+    cluster (N,) of the features z (N, D)."""
+    pec.standardise(neighbours.sample(z, SCALE_SAMPLE))
+    optimiser, progress = Optimiser("adamw", [(pec, START_LR)]), Progress("start", 0, START_STEPS)
+    members = neighbours.random_members(cluster, len(pec.w1), START_STEPS * STUDENT_BATCH)
+    for step, rows in enumerate(members.split(STUDENT_BATCH, 1)):
+        pec.squared_errors(z[rows], pec.w1, pec.b1, pec.w2, pec.b2).mean().backward()
+        optimiser.step(1 - step / START_STEPS)
+        progress.show(step + 1)
+
+
+def start(args: Settings, model: PECCDC, z: Tensor, weak_z: Tensor, cluster: Tensor | None) -> None:
+    """All parts begin from one partition, made without labels. Phase 1 shows the students weak views, so this does."""
+    cluster = start_heads(args, model, z, cluster)
+    start_students(model.pec, torch.cat([z, weak_z]), cluster.repeat(2))
+    model.start_sizes.copy_(cluster.bincount(minlength=args.n_clusters).clamp(min=1))
     ranks.agree(model.eval())
 
 
@@ -421,7 +434,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if run.step == 0:
         z = task.embed(model.encoder, x)
-        start(args, model, z, None if args.start == "cdc" else task.first_partition(z))
+        cluster = None if args.start == "cdc" else task.first_partition(z)
+        start(args, model, z, task.embed(model.encoder, x, weak=True), cluster)
         begin_epoch(0, z)
 
     # Steps are counted as if every image were selected, so that a step's number says where the run stands.
@@ -440,6 +454,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.add(train_step(x[rows], pseudo_label[rows], lr_share))
         if within == per_epoch - 1:
             run.check_finite()  # the neighbour search cannot take NaN
+            if args.refresh_norms:  # training has left BatchNorm with the statistics of the strong views
+                task.refresh_norms(nn.Sequential(model.encoder, model.assigner))
             begin_epoch(epoch + 1, task.embed(model.encoder, x))
 
     reports.finish(run)

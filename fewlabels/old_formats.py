@@ -21,7 +21,7 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     frozen = config.get("freeze", False)
     if config["script"] == "pec_cdc":
         added |= {"pca": 128, "teacher_width": 512, "student_width": 32, "pec_outputs": 64}
-        added |= {"min_steps": 20 if frozen else 1}
+        added |= {"min_steps": 20 if frozen else 1, "refresh_norms": False}
     return config | added | {"format": 2}
 
 

@@ -110,7 +110,7 @@ class Optimiser:
         self.rules, self.clip, self.dtype = Rules(name, modules, decay, nesterov, dtype), clip, dtype
         self.parameters = list(self.rules.state)
         self.statistics = [b for module, _ in modules for b in module.buffers() if b.is_floating_point()]
-        kind = "cuda" if self.parameters[0].is_cuda else "cpu"
+        kind = "cuda" if any(p.is_cuda for p in self.parameters) else "cpu"
         self.scaler = torch.amp.GradScaler(kind, enabled=dtype == torch.float16)
 
     def scaled(self, loss: Tensor) -> Tensor:

@@ -154,8 +154,8 @@ def test_a_whole_epoch_equals_algorithm_1_in_plain_loops(bars, tmp_path, monkeyp
     views = Views(weak=lambda x: x.roll(1, 3) / 255, strong=lambda x: 0.8 * x.flip(2) / 255)
     start, batches, seen = pec_cdc.start, devices.batches, {"batches": []}
 
-    def watched_start(args, model, z, cluster):
-        start(args, model, z, cluster)
+    def watched_start(args, model, *features):
+        start(args, model, *features)
         seen["model"] = copy.deepcopy(model)
 
     def watched_batches(*args):
@@ -201,6 +201,7 @@ def test_a_whole_epoch_equals_algorithm_1_in_plain_loops(bars, tmp_path, monkeyp
 
     assert [last(run, "loss_clu"), last(run, "loss_pec")] == pytest.approx(np.mean(losses, 0), rel=1e-3)
     saved = weights(run)
+    torch.optim.swa_utils.update_bn([x / 255], torch.nn.Sequential(model.encoder, model.head))
     # BatchNorm cancels the bias before it, so that one's gradient is rounding noise, which Adam magnifies.
     for name in {name for name, p in model.named_parameters() if p.requires_grad} - {"head.0.bias"}:
         moved = model.state_dict()[name] - before[name]

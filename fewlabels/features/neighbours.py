@@ -27,6 +27,13 @@ def places(group: Tensor, score: Tensor) -> Tensor:
     return order.argsort() - (sizes.cumsum(0) - sizes)[group]
 
 
+def random_members(group: Tensor, n_groups: int, n: int) -> Tensor:
+    """n random rows (n_groups, n) of each group, with repeats. An empty group gets one row of another."""
+    sizes = group.bincount(minlength=n_groups)
+    offsets = (sizes[:, None] * torch.rand(n_groups, n, device=group.device)).long()
+    return group.argsort(stable=True)[((sizes.cumsum(0) - sizes)[:, None] + offsets).clamp(max=len(group) - 1)]
+
+
 def nearest(queries: Tensor, references: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each query's k largest inner products with the references, and their rows: (N, k) each, largest first."""
     values, rows = queries.new_empty(len(queries), k), queries.new_empty(len(queries), k, dtype=torch.long)

@@ -24,6 +24,8 @@ from fewlabels.reading.sources import Data, Shape
 
 Complete = Callable[[int, Settings], Settings]  # a script's settings, fitted to the number of images
 
+NORM_SAMPLE, NORM_BATCH = 2048, 256
+
 
 @dataclass
 class Parts:
@@ -82,6 +84,13 @@ class Task(Parts):
     def embed(self, encoder: Trunk, x: Tensor, weak: bool = False) -> Tensor:
         """z (N, D) of the plain or the weak views of x."""
         return encoder.embed(x, self.views.weak if weak else self.views.plain, self.device)
+
+    def refresh_norms(self, network: nn.Module) -> None:
+        """Measure the statistics of its BatchNorm layers anew, on plain views."""
+        rows = torch.randperm(len(self.x), device=self.x.device)[:NORM_SAMPLE]  # files often come class by class
+        batches = self.x[rows].tensor_split(max(1, len(rows) // NORM_BATCH))
+        torch.optim.swa_utils.update_bn((self.views.plain(batch.to(self.device)) for batch in batches), network)
+        network.eval()
 
     def describe_encoder(self) -> str:
         if self.frozen is None:

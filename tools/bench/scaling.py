@@ -24,7 +24,7 @@ def our_selection(device: torch.device, variant: str, n: int) -> Call:
     args = settings(f"pec_cdc --preset frozen --variant {variant} --n-clusters {CLUSTERS}")
     z, _, cluster, _ = (torch.from_numpy(array).to(device) for array in blobs(n, args.pca))
     model = devices.to_device(pec_cdc.PECCDC(args, Trunk(None, None, args.pca), n), device)
-    pec_cdc.start(args, model, z[:START_ROWS], cluster[:START_ROWS])
+    pec_cdc.start(args, model, z[:START_ROWS], z[:START_ROWS], cluster[:START_ROWS])
     near = torch.randint(n, (n, args.neighbours), device=device)
     return partial(pec_cdc.choose_pseudo_labels, args, model, None, z, near)
 

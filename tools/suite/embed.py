@@ -7,6 +7,7 @@ DATA_DIR holds the class folders flowers/, eurosat/, dogs/ and steel/, and cifar
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,8 @@ def main() -> None:
         )
         encoder = pretrained.encoder_for(settings, data.shape).run_on(device, settings.precision)
         arrays = {"train_x": encoder.embed(data.all.x[rows]), "train_y": data.all.y[rows], "emphasis": encoder.emphasis}
-        np.savez(args.features / name, **{key: t.cpu().numpy() for key, t in arrays.items() if t is not None})
+        present: dict[str, Any] = {key: t.cpu().numpy() for key, t in arrays.items() if t is not None}
+        np.savez(args.features / name, **present)
 
 
 if __name__ == "__main__":

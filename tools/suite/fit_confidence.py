@@ -40,8 +40,8 @@ def examples(cell: cells.Cell) -> list[tuple[np.ndarray, ...]]:
             features, y = torch.from_numpy(x[rows]), y[rows]
             z, p = doubt.head_outputs(model, features)
             right_signs, known_signs = model.confidence.signs(z, p, model.novelty(features))
-            outcomes = p.argmax(1).numpy() == y, (y >= 0) & (y <= cell.given.max())
-            found.append((right_signs.numpy(), known_signs.numpy(), *outcomes, np.full(len(y), weight / len(y))))
+            right, known = p.argmax(1).numpy() == y, (y >= 0) & (y <= cell.given.max())
+            found.append((right_signs.numpy(), known_signs.numpy(), right, known, np.full(len(y), weight / len(y))))
     return found
 
 
