@@ -55,10 +55,10 @@ def strangers_answers(folder):
 def test_both_formats_give_the_answers_of_predict(bars, blobs, tmp_path):
     runs = {
         train("promatch", bars, tmp_path / "scratch"): bars,
-        train("pec_cdc", blobs, tmp_path / "table"): blobs,
-        STORED / "pec_cdc-photos": STORED / "photos",
+        train("promatch", blobs, tmp_path / "table"): blobs,
+        shutil.copytree(STORED / "pec_cdc-photos", tmp_path / "old"): STORED / "photos",
     }
-    (tmp_path / "table" / "cluster-names.csv").write_text("cluster,label\n1,猫\n", "utf-8")
+    (tmp_path / "old" / "cluster-names.csv").write_text("cluster,label\n1,猫\n", "utf-8")
     for run, dataset in runs.items():
         script = SCRIPTS[read_config(run)["script"]]
         flags = ["--dataset", str(dataset), "--out", str(tmp_path / "answers" / run.name), "--precision", "fp32"]
@@ -82,7 +82,7 @@ def test_both_formats_give_the_answers_of_predict(bars, blobs, tmp_path):
         assert str(ROOT).encode() not in (tmp_path / name).read_bytes()
     about, _ = results["scratch.onnx"]
     assert about["shape"] == ["batch", 1, 12, 12] and "uint8" in about["preparation"]
-    assert results["table.pt2"][0]["clusters"] == ["", "猫", "", ""]
+    assert results["old.pt2"][0]["clusters"] == ["", "猫", ""]
 
 
 def test_a_transformer_that_resizes_its_input_exports(tmp_path, monkeypatch):
