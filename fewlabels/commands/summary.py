@@ -1,10 +1,11 @@
 """`summary`: the mean and deviation of the last row of metrics, over runs that differ only in their seed."""
 
 import argparse
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from fewlabels.messages import BadInput, say
 
 INCIDENTAL = {"seed", "out", "resume", "typed", "versions", "device", "compile", "save_seconds", "data_dir"}
 FOUND = ("n_clusters",)  # unless typed, such a setting is a result, and may change with the seed
+COMMON = ("script", "dataset", "labels", "encoder")
 OF_THE_DATA = {"fingerprint", "classes", "shape", "reading", "n_images"}  # named only if no flag explains them
+SMALL = 1e-4  # four decimals would show this as 0
 
 
 @dataclass
@@ -37,16 +40,22 @@ def read_result(folder: Path) -> Result:
 
 
 def differing(groups: list[dict[str, Any]]) -> list[str]:
-    """The settings that tell these groups apart. One that only some scripts have tells nothing more."""
+    """The settings that tell these groups apart. Between scripts, only what they were given can be compared."""
 
     def varies(name: str) -> bool:
-        values = [settings[name] for settings in groups if name in settings]
-        return any(value != values[0] for value in values)
+        pairs = itertools.combinations(groups, 2)
+        comparable = [(one, other) for one, other in pairs if one["script"] == other["script"] or name in COMMON]
+        return any(one.get(name) != other.get(name) for one, other in comparable)
 
     names = [name for name in {name: None for settings in groups for name in settings} if varies(name)]
     flags = [name for name in names if name not in OF_THE_DATA]
     is_explained = len({json.dumps([settings.get(name) for name in flags]) for settings in groups}) == len(groups)
     return flags if is_explained else [*flags, "fingerprint"]
+
+
+def rounded(value: SupportsFloat) -> str:
+    number = float(value)
+    return f"{number:.1e}" if 0 < abs(number) < SMALL else f"{number:.4f}"
 
 
 def print_group(results: list[Result], shown: list[str]) -> None:
@@ -59,9 +68,9 @@ def print_group(results: list[Result], shown: list[str]) -> None:
     names = {name: None for result in results for name in result.metrics}
     for name in names:
         values = [result.metrics[name] for result in results if name in result.metrics]
-        line = f"  {name:<{max(map(len, names))}}  {np.mean(values):>12.4f}"
+        line = f"  {name:<{max(map(len, names))}}  {rounded(np.mean(values)):>12}"
         if len(values) > 1:
-            line += f" ± {np.std(values, ddof=1):.4f}"
+            line += f" ± {rounded(np.std(values, ddof=1))}"
         if len(values) < len(results):
             line += f"  (in {len(values)} of the runs)"
         say(line)
