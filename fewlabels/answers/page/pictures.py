@@ -30,7 +30,7 @@ MOST_LARGE = 200  # of the images to label, so many get the largest side
 STRIP_PIXELS, STRIP_HEIGHT = 2**18, 2**14  # a strip is one JPEG: a column of thumbnails
 QUALITY, GLYPH_QUALITY, GLYPH_SIDE = 80, 92, 32  # tiny images are shown enlarged, and their flaws with them
 MOST_EMBEDDED_BYTES = 12_000_000
-BYTES_A_ROW = 8  # of the list of which thumbnail is whose
+BYTES_A_ROW, BYTES_A_STRIP = 8, 32  # of the JSON that says which thumbnail is whose
 
 
 def links(folder: Path, names: Sequence[str], files: Sequence[Path | None]) -> tuple[dict[str, Any], Tensor]:
@@ -119,6 +119,9 @@ def thumbnails(folder: Path, pictures: Pictures, table: Mapping[str, Any], linke
     room = min(MOST_EMBEDDED_BYTES, room - BYTES_A_ROW * len(pictures))
 
     def all_strips() -> Iterator[tuple[int, bytes]]:
+        if isinstance(pictures, Thumbnails):  # JPEGs already, and making strips of them would take most of the time
+            yield from ((1, pictures.files[row]) for row in order.tolist())
+            return
         yield from strips(pictures, order[:n_large], LARGEST_SIDE)
         yield from strips(pictures, order[n_large:], side)
 
@@ -126,7 +129,7 @@ def thumbnails(folder: Path, pictures: Pictures, table: Mapping[str, Any], linke
     n_embedded = 0
     for count, jpeg in all_strips():
         address = "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
-        room -= len(address)
+        room -= len(address) + BYTES_A_STRIP
         if room < 0:
             break
         made.append({"count": count, "address": address})

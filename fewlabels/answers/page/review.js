@@ -177,6 +177,7 @@ function change(rows, step) {
   const next = grid.rows[last + 1];
   if (rows.length) take({ ...step, gaps: toGaps(rows) });
   goTo(next);
+  if (state.view.id === "to-label" && !state.view.badge() && work.isStored) notify("All are labelled. Now press Save.");
 }
 
 function label(name) {
@@ -203,7 +204,8 @@ function rename(from, typed) {
 
 function retrace(step) {
   showAll();
-  const rows = fromGaps(step?.gaps ?? []);
+  const changed = new Set(fromGaps(step?.gaps ?? []));
+  const rows = grid.rows.filter((row) => changed.has(row)); // a key must never label what cannot be seen
   select(rows);
   grid.reveal(rows[0]);
 }
