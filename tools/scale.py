@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 PHOTO_SIZE, CLASSES, TEST_EVERY = (500, 375), 10, 5
 MEGABYTE = 10**6
+KEPT = ("features", "pixels")
 
 
 def draw(root: Path, number: int) -> None:
@@ -61,15 +62,15 @@ def megabytes_in(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / MEGABYTE
 
 
-def measure(root: Path, n: int, frozen: bool) -> None:
+def measure(root: Path, n: int, kept: str) -> None:
     cache = root.with_name("cache")
     for step in ("first time", "again", "one photo more"):
         if step == "one photo more":
             draw(root / "unlabeled", n)
         disk_before = megabytes_in(cache)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            seconds, cpu_seconds, memory = fresh.submit(read, root, cache, frozen).result()
-        kept, disk = "features" if frozen else "pixels", megabytes_in(cache) - disk_before
+            seconds, cpu_seconds, memory = fresh.submit(read, root, cache, kept == "features").result()
+        disk = megabytes_in(cache) - disk_before
         print(
             f"| {kept} | {n:,} | {step} | {seconds:.2f} | {cpu_seconds:.2f} | {memory:,.0f} | {disk:,.1f} |", flush=True
         )
@@ -80,7 +81,9 @@ def measure(root: Path, n: int, frozen: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=int, nargs="+", default=[2000, 20_000], help="the sizes of the folder")
-    sizes = sorted(parser.parse_args(argv).photos)
+    parser.add_argument("--kept", nargs="+", choices=KEPT, default=KEPT, help="as a frozen or a trained encoder needs")
+    args = parser.parse_args(argv)
+    sizes = sorted(args.photos)
     print("| kept | photos | reading | seconds | CPU seconds | added memory, MB | added cache, MB |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -88,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for drawn, n in zip([0, *sizes], sizes, strict=False):
             for number in range(drawn, n):
                 draw(root, number)
-            for frozen in (True, False):
-                measure(root, n, frozen)
+            for kept in args.kept:
+                measure(root, n, kept)
 
 
 if __name__ == "__main__":

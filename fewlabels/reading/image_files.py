@@ -44,7 +44,7 @@ Stream = Callable[[Container[bytes]], Iterable[Picture]]  # it takes the keys wh
 class Thumbnails:
     """Small pictures, held as JPEG, that are indexed like a uint8 tensor N×C×h×w."""
 
-    def __init__(self, files: list[bytes], shape: Shape) -> None:
+    def __init__(self, files: list[memoryview], shape: Shape) -> None:
         self.files = files
         self.shape = torch.Size([len(files), shape[0], *thumbnail_size(shape)[::-1]])
 
@@ -168,11 +168,11 @@ class ImageFiles:
         return [record[:KEY_BYTES] for record in self.records.values()]
 
     def sketches(self) -> np.ndarray:
-        joined = b"".join(record[KEY_BYTES : KEY_BYTES + SKETCH_BYTES] for record in self.records.values())
+        joined = b"".join(memoryview(record)[KEY_BYTES : KEY_BYTES + SKETCH_BYTES] for record in self.records.values())
         return np.frombuffer(joined, np.uint8).reshape(-1, SKETCH_BYTES)
 
     def thumbnails(self, shape: Shape) -> Thumbnails:
-        return Thumbnails([record[KEY_BYTES + SKETCH_BYTES :] for record in self.records.values()], shape)
+        return Thumbnails([memoryview(record)[KEY_BYTES + SKETCH_BYTES :] for record in self.records.values()], shape)
 
 
 def decode_and_describe(path: Path, shape: Shape, with_thumbnail: bool) -> tuple[bytes, np.ndarray]:
