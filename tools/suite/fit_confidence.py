@@ -29,7 +29,7 @@ def examples(cell: cells.Cell) -> list[tuple[np.ndarray, ...]]:
     """For samples of a run's images: both sets of signs, whether the answer is right and the kind known, weights."""
     model = runs.classify(cell).model
     assert model.novelty and isinstance(model.confidence, label_confidence.LabelConfidence)
-    found = []
+    found: list[tuple[np.ndarray, ...]] = []
     for x, y, weight in (
         (cell.x[cell.given < 0], cell.y[cell.given < 0], OWN),
         (cell.spare_x[cell.spare_y >= 0], cell.spare_y[cell.spare_y >= 0], NEW_MEMBERS),
