@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fewlabels.features import kmeans, mixture
-from fewlabels.features.landscape import TASTES, Landscape
+from fewlabels.features.graph import NeighbourGraph
+from fewlabels.features.landscape import MOST_NEIGHBOURS, TASTES, Landscape
 
-USUAL_GROUPS, USUAL_SMALLEST = 10, 12  # the landscape is made for so many groups, of at least so many images
-PIECES_PER_ROOT, SMALLEST_PIECE = 3, 4  # N images are cut into 3√N pieces, which is the largest count
-CUT_PRICE, SILHOUETTE_WORTH = 12.0, 4.0  # in nats
-CLOSE, MOST_CLOSE = 0.15, 4
+USUAL_GROUPS, USUAL_SIZE = 10, 12  # the search expects up to so many groups, of at least so many images
+PIECES_PER_ROOT, SMALLEST_PIECE = 3, 3  # N images are cut into 3√N pieces, which is the largest count
+CUT_PRICE, PRICE_GROWTH = 10.0, 1.4  # nats for all the edges: more for many images, where any border cuts a smaller share
+CLOSE, MOST_CLOSE = 0.1, 4  # the other counts to name: within so many nats, and at most so many
 
 
 class Option(NamedTuple):
@@ -22,7 +23,7 @@ class Option(NamedTuple):
 
 
 def usual_groups(n_images: int) -> int:
-    return min(USUAL_GROUPS, max(2, n_images // USUAL_SMALLEST))
+    return min(USUAL_GROUPS, max(2, n_images // USUAL_SIZE))
 
 
 def silhouette(x: Tensor, cluster: Tensor) -> float:
@@ -35,21 +36,23 @@ def silhouette(x: Tensor, cluster: Tensor) -> float:
     return float(((other - own) / torch.maximum(other, own).clamp(min=1e-12) * (size > 1)).mean())
 
 
-def score(landscape: Landscape, cluster: Tensor) -> float:
-    """A partition should say much, part few neighbours, and have clusters that lie far apart for their width."""
-    apart = silhouette(landscape.x, cluster)
-    return mixture.entropy(cluster) - CUT_PRICE * landscape.graph.cut(cluster) + SILHOUETTE_WORTH * apart
-
-
 def options(landscape: Landscape) -> list[Option]:
-    """The best partition for each count that merging passes through, the best first."""
+    """The best partition for each count that merging passes through, the best first.
+
+    A partition should say much (its entropy), part few neighbours, and have clusters far apart for their width. The
+    neighbours are the plain ones: the landscape's own graph made the pieces, and would flatter them.
+    """
     n = len(landscape.x)
+    judge = NeighbourGraph(landscape.z, min(MOST_NEIGHBOURS, max(2, n // USUAL_SIZE)))
     n_pieces = max(2, min(n // SMALLEST_PIECE, round(PIECES_PER_ROOT * math.sqrt(n))))
-    found = []
+    price = max(CUT_PRICE, PRICE_GROWTH * math.log(n))
+    best: dict[int, Option] = {}
     for pieces, taste in zip(landscape.pieces(n_pieces, len(TASTES)), TASTES, strict=True):
         for cluster in landscape.mixture.merged(pieces, 2, *taste):
-            found.append(Option(int(cluster.max()) + 1, score(landscape, cluster), cluster))
-    best = {option.n_clusters: option for option in sorted(found, key=lambda option: option.score)}
+            score = mixture.entropy(cluster) - price * judge.cut(cluster) + silhouette(landscape.x, cluster)
+            count = int(cluster.max()) + 1
+            if count not in best or score > best[count].score:
+                best[count] = Option(count, score, cluster)
     return sorted(best.values(), key=lambda option: -option.score)
 
 

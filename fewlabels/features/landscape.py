@@ -11,7 +11,7 @@ from fewlabels.features.graph import NeighbourGraph
 from fewlabels.features.mixture import Mixture
 
 MOST_NEIGHBOURS = 10
-SMOOTHING_STEPS = 4
+FEWEST_STEPS, MOST_STEPS, IMAGES_PER_STEP = 4, 20, 40  # of smoothing: it takes more steps to cross a larger cluster
 NEIGHBOUR_SHARE = 2 / 3  # of an even cluster, at most: further neighbours would mostly lie outside it
 LIKENESS_SHARE = 1 / 2  # of those, for finding the directions to stress
 PIECE_ROUNDS = 12
@@ -26,10 +26,15 @@ class Landscape:
 
     def __init__(self, x: Tensor, z: Tensor, groups: int, most_neighbours: int) -> None:
         k = min(most_neighbours, MOST_NEIGHBOURS, math.isqrt(len(x)), max(1, int(NEIGHBOUR_SHARE * len(x) / groups)))
-        stressed = neighbours.stress_likeness(F.normalize(z), math.ceil(LIKENESS_SHARE * k), groups)
-        self.x, self.graph = x, NeighbourGraph(stressed, k)
-        self.smoothed = F.normalize(self.graph.smooth(stressed, SMOOTHING_STEPS))
+        stressed = neighbours.stress_likeness(z, math.ceil(LIKENESS_SHARE * k), groups)
+        self.x, self.z, self.graph = x, z, NeighbourGraph(stressed, k)
+        self.smoothed = F.normalize(self.graph.smooth(stressed, FEWEST_STEPS))
         self.mixture = Mixture(x[:, : math.ceil(len(x) / 2)], self.graph)  # in more, any partition would fit
+
+    def smoothed_for(self, n_clusters: int) -> Tensor:
+        """Smoothed as far as suits so many even clusters."""
+        steps = min(MOST_STEPS, len(self.x) // (n_clusters * IMAGES_PER_STEP))
+        return F.normalize(self.graph.smooth(self.smoothed, max(0, steps - FEWEST_STEPS)))
 
     def pieces(self, n_pieces: int, tries: int) -> Iterator[Tensor]:
         """Partitions (N,) so fine that a piece seldom spans two groups."""

@@ -40,8 +40,8 @@ def merged_pieces(landscape: Landscape, n_clusters: int) -> list[Tensor]:
 
 def even_partition(landscape: Landscape, n_clusters: int) -> Tensor:
     """k-means on the smoothed features (N,). Of its restarts, the best by modularity less the mean squared error."""
-    n = len(landscape.x)
-    clusters, errors = kmeans.kmeans_restarts(landscape.smoothed, n_clusters, affordable(MOST_RESTARTS, n, n_clusters))
+    n, points = len(landscape.x), landscape.smoothed_for(n_clusters)
+    clusters, errors = kmeans.kmeans_restarts(points, n_clusters, affordable(MOST_RESTARTS, n, n_clusters))
     modularity = [
         1 - landscape.graph.cut(cluster) - float(mixture.shares(cluster).square().sum()) for cluster in clusters
     ]
