@@ -1,8 +1,8 @@
 """The chance that an image's cluster is right, which the head's softmax overstates: it only learnt its own answers.
 
-An answer counts as right if the best one-to-one matching pairs its cluster with its kind. Nobody knows the kinds, so
-other plausible partitions stand in for them. Those with more clusters show which clusters hold several kinds. The
-chance is a logistic function of a few signs, whose weights `tools/suite/fit_cluster_confidence.py` fitted.
+An answer is right if the best one-to-one matching pairs its cluster with its kind. Nobody knows the kinds, so the
+partitions that the search for a count liked stand in for them: if they split a cluster, it holds several kinds. The
+chance is a logistic function of a few signs. `tools/suite/fit_cluster_confidence.py` fitted their weights.
 
 Shapes: B images in a batch, M in the bank, C clusters, P features.
 """
@@ -14,14 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabels.answers.models import Fitted
-from fewlabels.features import kmeans, neighbours
-from fewlabels.features.count import Option
+from fewlabels.features import count, kmeans, mixture, neighbours
 
-WEIGHTS = {"same count": 2.5, "any count": 2.5, "neighbours": 3.0, "constant": -4.5}
-NEIGHBOURS = 5
+WEIGHTS = {
+    "matched": 4.0,  # how often the other partitions would call the answer right
+    "silhouette": 1.7,
+    "shortfall": -0.6,  # how much more entropy those partitions have
+    "neighbours": 1.9,  # the share that has the same answer
+    "margin": 0.57,  # of the head's softmax
+    "novelty": -1.0,
+    "constant": -4.6,
+}
+NEIGHBOURS = 5  # in the bank, whose signs an image takes
 BANK, BANK_PER_CLUSTER = 5000, 10
-SCORE_TEMPERATURE = 0.3  # how fast a partition's say falls with its score
-STRANGE = 2.0  # the novelty above which the confidence falls
+SCORE_TEMPERATURE = 0.08  # nats: how fast a partition's say falls with its score
+OVERLAP_POWER = 3
 
 
 class ClusterConfidence(Fitted):
@@ -30,40 +37,50 @@ class ClusterConfidence(Fitted):
 
     bank: Tensor  # (M, P) unit vectors, in fp16
     cluster: Tensor  # (M,) the model's answers
-    support: Tensor  # (M, 3) the signs, for an image of this one's cluster that has it as a neighbour
+    support: Tensor  # (M, 2) the signs matched and silhouette
+    shortfall: Tensor  # ()
     weights: Tensor
 
-    def signs(self, z: Tensor, p: Tensor) -> Tensor:
+    def signs(self, z: Tensor, p: Tensor, novelty: Tensor) -> Tensor:
         """Those of WEIGHTS, a column each."""
+        best, cluster = p.max(1, keepdim=True)
         near = (z @ self.bank.float().T).topk(min(NEIGHBOURS, self.bank.shape[0])).indices
-        agrees = self.cluster[near] == p.argmax(1, keepdim=True)
-        return F.pad((self.support[near] * agrees[:, :, None]).mean(1), (0, 1), value=1)
+        agrees = (self.cluster[near] == cluster).float()
+        support = (self.support[near] * agrees[:, :, None]).sum(1) / agrees.sum(1, keepdim=True).clamp(min=1)
+        margin = (best / (1 - best).clamp(min=1e-4)).log().asinh()
+        strangeness, constant = novelty[:, None].clamp(min=1).log(), torch.ones_like(best)
+        columns = support, self.shortfall * constant, agrees.mean(1, keepdim=True), margin, strangeness, constant
+        return torch.cat(columns, 1)
 
     def forward(self, z: Tensor, p: Tensor, novelty: Tensor) -> Tensor:
-        right = (self.signs(z, p) @ self.weights).sigmoid() / (novelty / STRANGE).clamp(min=1).square()
-        return p * right[:, None]
+        right = (self.signs(z, p, novelty) @ self.weights).sigmoid()[:, None]
+        return (p * right.minimum(1 - right)).scatter(1, p.argmax(1, keepdim=True), right)
 
 
 def matched(cluster: Tensor, other: Tensor) -> Tensor:
-    """Whether each row's clusters in two partitions (N,) overlap each other more than any third one."""
-    overlap = kmeans.totals(F.one_hot(other).float(), cluster)
-    return ((overlap.argmax(1)[cluster] == other) & (overlap.argmax(0)[other] == cluster)).float()
+    """How surely a matching would pair each row's clusters in two partitions (N,). Near ties share the chance."""
+    width = int(other.max()) + 1
+    overlap = (cluster * width + other).bincount(minlength=(int(cluster.max()) + 1) * width).view(-1, width)
+    claim = overlap.float() ** OVERLAP_POWER
+    return (F.normalize(claim, p=1, dim=0) * F.normalize(claim, p=1, dim=1))[cluster, other]
 
 
 @torch.no_grad()
-def fit(z: Tensor, p: Tensor, same_count: Sequence[Tensor], any_count: Sequence[Option]) -> ClusterConfidence:
-    """From some images' z (N, P), the head's probabilities (N, C), and other partitions of them."""
+def fit(z: Tensor, p: Tensor, x: Tensor, options: Sequence[count.Option]) -> ClusterConfidence:
+    """From some images' z (N, P) and the head's probabilities (N, C), with their principal coordinates x and the
+    options of the search for their count."""
     cluster = p.argmax(1)
-    say = (z.new_tensor([option.score for option in any_count]) / SCORE_TEMPERATURE).softmax(0)
+    say = (z.new_tensor([option.score for option in options]) / SCORE_TEMPERATURE).softmax(0)
+    entropy = say @ z.new_tensor([mixture.entropy(option.cluster) for option in options])
     support = [
-        torch.stack([matched(cluster, other) for other in same_count]).mean(0),
-        say @ torch.stack([matched(cluster, option.cluster) for option in any_count]),
-        z.new_ones(len(z)),
+        say @ torch.stack([matched(cluster, option.cluster) for option in options]),
+        count.silhouettes(x, kmeans.renumbered(cluster)),
     ]
     rows = neighbours.sample_rows(len(z), max(BANK, BANK_PER_CLUSTER * p.shape[1]), z.device)
     return ClusterConfidence(
         bank=F.normalize(z[rows]).half(),
         cluster=cluster[rows],
         support=torch.stack(support, 1)[rows],
+        shortfall=(entropy - mixture.entropy(cluster)).clamp(min=0),
         weights=z.new_tensor([*WEIGHTS.values()]),
     )

@@ -36,4 +36,4 @@ def fit_label_confidence(model: Classifier, features: Tensor, survey: Survey) ->
 @torch.no_grad()
 def fit_cluster_confidence(model: Clusterer, search: Search) -> None:
     z, p = head_outputs(model, search.features)
-    model.confidence = cluster_confidence.fit(z, p, search.partitions(model.n_clusters), search.counts)
+    model.confidence = cluster_confidence.fit(z, p, search.x, search.counts)

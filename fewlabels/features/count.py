@@ -12,7 +12,10 @@ from fewlabels.features.landscape import MOST_NEIGHBOURS, TASTES, Landscape
 
 USUAL_GROUPS, USUAL_SIZE = 10, 12  # the search expects up to so many groups, of at least so many images
 PIECES_PER_ROOT, SMALLEST_PIECE = 3, 3  # N images are cut into 3√N pieces, which is the largest count
-CUT_PRICE, PRICE_GROWTH = 10.0, 1.4  # nats for all the edges: more for many images, where any border cuts a smaller share
+CUT_PRICE, PRICE_GROWTH = (
+    10.0,
+    1.4,
+)  # nats for all the edges: more for many images, where any border cuts a smaller share
 CLOSE, MOST_CLOSE = 0.1, 4  # the other counts to name: within so many nats, and at most so many
 
 
@@ -26,14 +29,14 @@ def usual_groups(n_images: int) -> int:
     return min(USUAL_GROUPS, max(2, n_images // USUAL_SIZE))
 
 
-def silhouette(x: Tensor, cluster: Tensor) -> float:
-    """By squared distances, whose means over a cluster follow from its centre and variance. A lone row has 0."""
+def silhouettes(x: Tensor, cluster: Tensor) -> Tensor:
+    """(N,), by squared distances, whose mean over a cluster follows from its centre and variance. A lone row has 0."""
     distance = kmeans.squared_distances(x, kmeans.means(x, cluster))
     distance += kmeans.means(distance.gather(1, cluster[:, None]), cluster).T
     size = cluster.bincount()[cluster]
     own = distance.gather(1, cluster[:, None])[:, 0] * size / (size - 1).clamp(min=1)
     other = distance.scatter_(1, cluster[:, None], math.inf).amin(1)
-    return float(((other - own) / torch.maximum(other, own).clamp(min=1e-12) * (size > 1)).mean())
+    return ((other - own) / torch.maximum(other, own)).nan_to_num(0) * (size > 1)
 
 
 def options(landscape: Landscape) -> list[Option]:
@@ -49,11 +52,13 @@ def options(landscape: Landscape) -> list[Option]:
     best: dict[int, Option] = {}
     for pieces, taste in zip(landscape.pieces(n_pieces, len(TASTES)), TASTES, strict=True):
         for cluster in landscape.mixture.merged(pieces, 2, *taste):
-            score = mixture.entropy(cluster) - price * judge.cut(cluster) + silhouette(landscape.x, cluster)
+            apart = float(silhouettes(landscape.x, cluster).mean())
+            score = mixture.entropy(cluster) - price * judge.cut(cluster) + apart
             count = int(cluster.max()) + 1
             if count not in best or score > best[count].score:
                 best[count] = Option(count, score, cluster)
-    return sorted(best.values(), key=lambda option: -option.score)
+    ranked = sorted(best.values(), key=lambda option: -option.score)
+    return [ranked[0]._replace(cluster=landscape.mixture.polished(ranked[0].cluster)), *ranked[1:]]
 
 
 def close_counts(ranked: list[Option]) -> list[int]:

@@ -36,6 +36,11 @@ class NeighbourGraph:
             x = torch.lerp(self.sums(x) / self.degree, x, STAY)
         return x
 
+    def add_votes(self, logits: Tensor, cluster: Tensor, worth: float) -> Tensor:
+        """Add to each row of logits (N, C), in place, `worth` times its neighbours' shares in the clusters (N,)."""
+        votes = worth * self.weight / self.degree[self.source, 0]
+        return logits.index_put_((self.source, cluster[self.target]), votes, accumulate=True)
+
     def cut(self, cluster: Tensor) -> float:
         """The weight of the edges that lead from one cluster (N,) to another."""
         return float(self.weight @ (cluster[self.source] != cluster[self.target]).float())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from fewlabels.features import kmeans, neighbours
 from fewlabels.features.graph import NeighbourGraph
 from fewlabels.features.mixture import Mixture
 
+FEW_IMAGES = 200
+FULL_WHITENING = 1500  # images. With fewer, the faint directions that whitening lifts are more and more noise
 MOST_NEIGHBOURS = 10
 FEWEST_STEPS, MOST_STEPS, IMAGES_PER_STEP = 4, 20, 40  # of smoothing: it takes more steps to cross a larger cluster
 NEIGHBOUR_SHARE = 2 / 3  # of an even cluster, at most: further neighbours would mostly lie outside it
@@ -20,21 +23,27 @@ TASTES = ((0.0, 0.0), (0.5, 2.0), (1.0, 4.0))
 
 
 class Landscape:
-    """Images that hold about so many `groups`. `x` (N, D) are their principal coordinates, the largest first, and `z`
-    the same after whitening and normalising. z has the better neighbours, but only x shows how far apart groups lie:
-    where one group holds most of the images it sits at the centre, and normalising blows it up."""
+    """Images that hold about so many `groups`. `x` (N, D) are their principal coordinates, the largest first.
 
-    def __init__(self, x: Tensor, z: Tensor, groups: int, most_neighbours: int) -> None:
+    Whitened by `gain` (D,) and normalised, as `z`, they have better neighbours. But only x shows how far apart groups
+    lie: a group that holds most of the images sits at the centre, and normalising blows it up.
+    """
+
+    def __init__(self, x: Tensor, gain: Tensor, groups: int, most_neighbours: int) -> None:
         k = min(most_neighbours, MOST_NEIGHBOURS, math.isqrt(len(x)), max(1, int(NEIGHBOUR_SHARE * len(x) / groups)))
-        stressed = neighbours.stress_likeness(z, math.ceil(LIKENESS_SHARE * k), groups)
-        self.x, self.z, self.graph = x, z, NeighbourGraph(stressed, k)
+        partly_white = F.normalize(x * gain ** min(1, len(x) / FULL_WHITENING))
+        stressed = neighbours.stress_likeness(partly_white, math.ceil(LIKENESS_SHARE * k), groups)
+        self.x, self.z, self.graph = x, F.normalize(x * gain), NeighbourGraph(stressed, k)
         self.smoothed = F.normalize(self.graph.smooth(stressed, FEWEST_STEPS))
         self.mixture = Mixture(x[:, : math.ceil(len(x) / 2)], self.graph)  # in more, any partition would fit
 
-    def smoothed_for(self, n_clusters: int) -> Tensor:
-        """Smoothed as far as suits so many even clusters."""
+    def points_for(self, n_clusters: int) -> Tensor:
+        """Rows on which k-means finds so many even clusters: the smoothed features, and the leading principal
+        coordinates. The fewer the images, the coarser their graph, and the more those coordinates count."""
         steps = min(MOST_STEPS, len(self.x) // (n_clusters * IMAGES_PER_STEP))
-        return F.normalize(self.graph.smooth(self.smoothed, max(0, steps - FEWEST_STEPS)))
+        smoothed = F.normalize(self.graph.smooth(self.smoothed, max(0, steps - FEWEST_STEPS)))
+        leading = F.normalize(self.x[:, :n_clusters])
+        return torch.cat([smoothed, FEW_IMAGES / len(self.x) * leading], 1)
 
     def pieces(self, n_pieces: int, tries: int) -> Iterator[Tensor]:
         """Partitions (N,) so fine that a piece seldom spans two groups."""

@@ -14,6 +14,7 @@ from fewlabels.features.graph import NeighbourGraph
 
 RIDGE = 0.3  # added to the covariance, in mean variances, so that faint directions do not count as much as strong ones
 MERGED_SHARE = 0.15  # of the surplus clusters, in one round
+POLISH_ROUNDS, VOTE_WORTH = 3, 8.0  # the worth of all of a row's neighbours, in nats
 
 
 def shares(cluster: Tensor) -> Tensor:
@@ -49,6 +50,18 @@ class Mixture:
         """How much likelier a row is, in nats, than under a single Gaussian."""
         root = self.within(shares(cluster), kmeans.means(self.white, cluster))
         return -float(root.diag().log().sum()) - entropy(cluster)
+
+    def polished(self, cluster: Tensor) -> Tensor:
+        """Give each row its likeliest cluster, with its neighbours' vote, a few times. No cluster is left empty."""
+        for _ in range(POLISH_ROUNDS):
+            share, centres = shares(cluster), kmeans.means(self.white, cluster)
+            slopes = torch.cholesky_solve(centres.T, self.within(share, centres))
+            logits = torch.addmm(share.log() - (centres * slopes.T).sum(1) / 2, self.white, slopes)
+            moved = self.graph.add_votes(logits, cluster, VOTE_WORTH).argmax(1)
+            if len(moved.unique()) < len(share):
+                break
+            cluster = moved
+        return cluster
 
     def gains(self, share: Tensor, centres: Tensor, size_weight: float) -> Tensor:
         """What merging each pair of clusters would add to `fit` (C, C), with the entropy's part weighted."""

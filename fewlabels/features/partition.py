@@ -13,7 +13,7 @@ PIECES = ((2, 4), (4, 10), (8, 40))  # so many for each cluster, and so many mor
 MOST_SURPLUS, SMALLEST_PIECE = 500, 3
 MOST_TRIES, MOST_RESTARTS, RESTART_WORK = 2, 30, 1_000_000  # the work is images times centres
 EVEN_PRIOR = 0.4  # nats for an image, times the root of the unevenness
-ABOUT_EVEN, CHANCE_IMAGES = 0.1, 10  # the unevenness up to which sizes count as even: 0.1 + 10 / N
+ABOUT_EVEN, CHANCE_IMAGES = 0.08, 16  # sizes count as even up to an unevenness of 0.08 + 16 / N
 SMALL_CLUSTER = 100
 
 
@@ -40,7 +40,7 @@ def merged_pieces(landscape: Landscape, n_clusters: int) -> list[Tensor]:
 
 def even_partition(landscape: Landscape, n_clusters: int) -> Tensor:
     """k-means on the smoothed features (N,). Of its restarts, the best by modularity less the mean squared error."""
-    n, points = len(landscape.x), landscape.smoothed_for(n_clusters)
+    n, points = len(landscape.x), landscape.points_for(n_clusters)
     clusters, errors = kmeans.kmeans_restarts(points, n_clusters, affordable(MOST_RESTARTS, n, n_clusters))
     modularity = [
         1 - landscape.graph.cut(cluster) - float(mixture.shares(cluster).square().sum()) for cluster in clusters
@@ -48,18 +48,16 @@ def even_partition(landscape: Landscape, n_clusters: int) -> Tensor:
     return kmeans.renumbered(clusters[(errors.new_tensor(modularity) - errors / n).argmax()])
 
 
-def candidates(landscape: Landscape, n_clusters: int) -> list[Tensor]:
-    """Partitions (N,), the best first. Among even clusters, k-means on the smoothed features draws better borders than
-    merging does, so it leads unless the likeliest partition is clearly uneven."""
+def best_partition(landscape: Landscape, n_clusters: int) -> Tensor:
+    """The likeliest partition (N,), if it is clearly uneven. Among even clusters, k-means draws better borders."""
 
     def score(cluster: Tensor) -> float:
         return landscape.mixture.fit(cluster) - EVEN_PRIOR * math.sqrt(mixture.unevenness(cluster))
 
     even = even_partition(landscape, n_clusters)
-    ranked = sorted([even, *merged_pieces(landscape, n_clusters)], key=score, reverse=True)
-    if mixture.unevenness(ranked[0]) < ABOUT_EVEN + CHANCE_IMAGES / len(even):
-        ranked.sort(key=lambda cluster: cluster is not even)
-    return ranked
+    likeliest = max([even, *merged_pieces(landscape, n_clusters)], key=score)
+    is_even = mixture.unevenness(likeliest) < ABOUT_EVEN + CHANCE_IMAGES / len(even)
+    return landscape.mixture.polished(even if is_even else likeliest)
 
 
 def extended(found: Tensor, near: Tensor) -> Tensor:

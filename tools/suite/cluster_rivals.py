@@ -1,22 +1,14 @@
-"""Other libraries' clusterings of a cell, kept on disk because UMAP is slow."""
+"""How others would cluster the same features (N, D). None is a dependency, so each is imported where it is used."""
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 
+from suite import rivals
 from suite.cells import Cell
 
 UMAP_NEIGHBOURS, UMAP_DIMENSIONS = 15, 5
 SMALLEST_GROUP, SMALLEST_SHARE = 5, 0.01  # of HDBSCAN
-
-
-def inputs(cell: Cell) -> dict[str, np.ndarray]:
-    """The class token, and all the features, standardised to their emphasis. Rows have length 1."""
-    emphasis = np.ones(cell.x.shape[1]) if cell.emphasis is None else cell.emphasis
-    standardised = (cell.x - cell.x.mean(0)) / (cell.x.std(0) + 1e-6) * emphasis
-    tables = {"token": cell.x[:, emphasis == emphasis.max()], "all": standardised.astype(np.float32)}
-    return {name: x / np.linalg.norm(x, axis=1, keepdims=True) for name, x in tables.items()}
 
 
 def k_means(x: np.ndarray, n_clusters: int, seed: int) -> np.ndarray:
@@ -42,13 +34,13 @@ def umap_hdbscan(x: np.ndarray, seed: int) -> np.ndarray:
     return KNeighborsClassifier(1).fit(points[group >= 0], group[group >= 0]).predict(points)
 
 
-def peers(cell: Cell, seed: int, cached: Path) -> dict[str, np.ndarray]:
-    """Each peer's clusters (N,), on each of the inputs."""
-    if not cached.exists():
-        found = {}
-        for name, x in inputs(cell).items():
-            found[f"k-means {name}"] = k_means(x, cell.y.max() + 1, seed)
-            found[f"UMAP {name}"] = umap_hdbscan(x, seed)
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(cached, allow_pickle=False, **found)
-    return dict(np.load(cached))
+def inputs(cell: Cell) -> list[np.ndarray]:
+    return [rivals.unit(x) for x in rivals.feature_choices(cell.x, cell.emphasis).values()]
+
+
+def clusterings(cell: Cell, seed: int) -> list[list[list[int]]]:
+    """By rival, by choice of features: each image's cluster."""
+    return [
+        [k_means(x, cell.y.max() + 1, seed).tolist() for x in inputs(cell)],
+        [umap_hdbscan(x, seed).tolist() for x in inputs(cell)],
+    ]
