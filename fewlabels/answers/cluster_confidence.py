@@ -57,6 +57,10 @@ class ClusterConfidence(Fitted):
         return (p * right.minimum(1 - right)).scatter(1, p.argmax(1, keepdim=True), right)
 
 
+def bank_size(n_clusters: int) -> int:
+    return max(BANK, BANK_PER_CLUSTER * n_clusters)
+
+
 def matched(cluster: Tensor, other: Tensor) -> Tensor:
     """How surely a matching would pair each row's clusters in two partitions (N,). Near ties share the chance."""
     width = int(other.max()) + 1
@@ -76,7 +80,7 @@ def fit(z: Tensor, p: Tensor, x: Tensor, options: Sequence[count.Option]) -> Clu
         say @ torch.stack([matched(cluster, option.cluster) for option in options]),
         count.silhouettes(x, kmeans.renumbered(cluster)),
     ]
-    rows = neighbours.sample_rows(len(z), max(BANK, BANK_PER_CLUSTER * p.shape[1]), z.device)
+    rows = neighbours.sample_rows(len(z), bank_size(p.shape[1]), z.device)
     return ClusterConfidence(
         bank=F.normalize(z[rows]).half(),
         cluster=cluster[rows],

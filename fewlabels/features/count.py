@@ -11,7 +11,7 @@ from fewlabels.features.graph import NeighbourGraph
 from fewlabels.features.landscape import MOST_NEIGHBOURS, TASTES, Landscape
 
 USUAL_GROUPS, USUAL_SIZE = 10, 12  # the search expects up to so many groups, of at least so many images
-PIECES_PER_ROOT, SMALLEST_PIECE = 3, 3  # N images are cut into 3√N pieces, which is the largest count
+PIECES_PER_ROOT = 3  # N images are cut into 3√N pieces, which is the largest count
 CUT_PRICE, PRICE_GROWTH = (
     10.0,
     1.4,
@@ -25,8 +25,9 @@ class Option(NamedTuple):
     cluster: Tensor  # (N,)
 
 
-def usual_groups(n_images: int) -> int:
-    return min(USUAL_GROUPS, max(2, n_images // USUAL_SIZE))
+def expected_groups(n_images: int, asked: int) -> int:
+    """What to prepare the search for. A small number that was `asked` for is left aside: it may be too small."""
+    return asked if asked > USUAL_GROUPS else min(USUAL_GROUPS, max(2, n_images // USUAL_SIZE))
 
 
 def silhouettes(x: Tensor, cluster: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def silhouettes(x: Tensor, cluster: Tensor) -> Tensor:
     return ((other - own) / torch.maximum(other, own)).nan_to_num(0) * (size > 1)
 
 
-def options(landscape: Landscape) -> list[Option]:
+def options(landscape: Landscape, groups: int) -> list[Option]:
     """The best partition for each count that merging passes through, the best first.
 
     A partition should say much (its entropy), part few neighbours, and have clusters far apart for their width. The
@@ -47,7 +48,7 @@ def options(landscape: Landscape) -> list[Option]:
     """
     n = len(landscape.x)
     judge = NeighbourGraph(landscape.z, min(MOST_NEIGHBOURS, max(2, n // USUAL_SIZE)))
-    n_pieces = max(2, min(n // SMALLEST_PIECE, round(PIECES_PER_ROOT * math.sqrt(n))))
+    n_pieces = max(2, landscape.bounded(max(2 * groups, round(PIECES_PER_ROOT * math.sqrt(n))), groups))
     price = max(CUT_PRICE, PRICE_GROWTH * math.log(n))
     best: dict[int, Option] = {}
     for pieces, taste in zip(landscape.pieces(n_pieces, len(TASTES)), TASTES, strict=True):

@@ -15,6 +15,7 @@ class NeighbourGraph:
 
     def __init__(self, z: Tensor, k: int) -> None:
         near = neighbours.nearest_others(z, k)
+        self.nearest = near[:, 0]
         similarity = torch.stack([(z * z[column]).sum(1) for column in near.T], 1)
         gap = (similarity[:, :1] - similarity).clamp(min=0)
         weight = (-FALL_OFF * gap / gap.mean(1, keepdim=True).clamp(min=1e-6)).exp().flatten()

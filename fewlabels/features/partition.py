@@ -10,11 +10,10 @@ from fewlabels.features import kmeans, mixture, neighbours
 from fewlabels.features.landscape import TASTES, Landscape
 
 PIECES = ((2, 4), (4, 10), (8, 40))  # so many for each cluster, and so many more
-MOST_SURPLUS, SMALLEST_PIECE = 500, 3
 MOST_TRIES, MOST_RESTARTS, RESTART_WORK = 2, 30, 1_000_000  # the work is images times centres
 EVEN_PRIOR = 0.4  # nats for an image, times the root of the unevenness
 ABOUT_EVEN, CHANCE_IMAGES = 0.08, 16  # sizes count as even up to an unevenness of 0.08 + 16 / N
-SMALL_CLUSTER = 100
+SMALL_CLUSTER = 100  # images
 
 
 def neighbour_graph(z: Tensor, n_clusters: int, most: int) -> Tensor:
@@ -31,7 +30,7 @@ def affordable(most: int, n_images: int, n_centres: int) -> int:
 def merged_pieces(landscape: Landscape, n_clusters: int) -> list[Tensor]:
     """Partitions (N,) with clusters of any size, each made by merging small pieces."""
     n, found = len(landscape.x), []
-    counts = {min(each * n_clusters + more, n_clusters + MOST_SURPLUS, n // SMALLEST_PIECE) for each, more in PIECES}
+    counts = {landscape.bounded(each * n_clusters + more, n_clusters) for each, more in PIECES}
     for n_pieces in sorted(count for count in counts if count > n_clusters):
         for pieces in landscape.pieces(n_pieces, affordable(MOST_TRIES, n, n_pieces)):
             found += [deque(landscape.mixture.merged(pieces, n_clusters, *taste), maxlen=1)[0] for taste in TASTES]
@@ -39,13 +38,12 @@ def merged_pieces(landscape: Landscape, n_clusters: int) -> list[Tensor]:
 
 
 def even_partition(landscape: Landscape, n_clusters: int) -> Tensor:
-    """k-means on the smoothed features (N,). Of its restarts, the best by modularity less the mean squared error."""
+    """Of the restarts of k-means, the best (N,) by modularity less the mean squared error."""
     n, points = len(landscape.x), landscape.points_for(n_clusters)
     clusters, errors = kmeans.kmeans_restarts(points, n_clusters, affordable(MOST_RESTARTS, n, n_clusters))
-    modularity = [
-        1 - landscape.graph.cut(cluster) - float(mixture.shares(cluster).square().sum()) for cluster in clusters
-    ]
-    return kmeans.renumbered(clusters[(errors.new_tensor(modularity) - errors / n).argmax()])
+    cut = errors.new_tensor([landscape.graph.cut(cluster) for cluster in clusters])
+    chance = torch.stack([mixture.shares(cluster).square().sum() for cluster in clusters])
+    return kmeans.renumbered(clusters[(1 - cut - chance - errors / n).argmax()])
 
 
 def best_partition(landscape: Landscape, n_clusters: int) -> Tensor:

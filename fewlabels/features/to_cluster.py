@@ -33,34 +33,29 @@ def views_to_cluster(z: Tensor, near: Tensor) -> Views:
 
 
 class Search:
-    """The searches for groups among some images' features (M, D). Each is made when it is first needed, from its own
-    seed, so that a resumed run finds what the first one did."""
+    """The searches for groups among some images' features (M, D), for so many clusters or for any number. Each is made
+    when it is first needed, from its own seed, so that a resumed run finds what the first one did."""
 
-    def __init__(self, features: Tensor, space: Projection, most_neighbours: int, seed: int) -> None:
-        self.features, self.device = features, space.mean.device
-        self.most_neighbours, self.seed = most_neighbours, seed
-        whitened = devices.infer(space.components, features, self.device)[:, :SEARCH_DIM]
+    def __init__(
+        self, features: Tensor, space: Projection, n_clusters: int | None, most_neighbours: int, seed: int
+    ) -> None:
+        self.features, self.n_clusters, self.most_neighbours, self.seed = features, n_clusters, most_neighbours, seed
         self.gain = space.gain[:SEARCH_DIM]
-        self.x = whitened / self.gain
-        self.found: dict[int, Tensor] = {}
+        self.x = devices.infer(space.components, features, self.gain.device)[:, :SEARCH_DIM] / self.gain
 
     def landscape(self, groups: int) -> Landscape:
-        devices.seed(self.device, self.seed, groups)
+        devices.seed(self.x.device, self.seed, groups)
         return Landscape(self.x, self.gain, groups, self.most_neighbours)
 
     @cached_property
     def counts(self) -> list[count.Option]:
-        """Partitions into different numbers of clusters, the best first."""
-        return count.options(self.landscape(count.usual_groups(len(self.x))))
+        """Partitions into different numbers of clusters, the best first. They reach beyond the number asked for."""
+        groups = count.expected_groups(len(self.x), self.n_clusters or 0)
+        return count.options(self.landscape(groups), groups)
 
-    def partition(self, n_clusters: int) -> Tensor:
-        """Each image's cluster (M,), of so many."""
-        if n_clusters not in self.found:
-            self.found[n_clusters] = partition.best_partition(self.landscape(n_clusters), n_clusters)
-        return self.found[n_clusters]
-
-    def best(self, n_clusters: int, count_chosen: bool) -> Tensor:
-        """The partition (M,) to start from. A chosen count comes with its own."""
-        if count_chosen and self.counts[0].n_clusters == n_clusters:
+    @cached_property
+    def partition(self) -> Tensor:
+        """Each image's cluster (M,)."""
+        if self.n_clusters is None:
             return self.counts[0].cluster
-        return self.partition(n_clusters)
+        return partition.best_partition(self.landscape(self.n_clusters), self.n_clusters)

@@ -58,16 +58,18 @@ def scored(truth: np.ndarray, cluster: Sequence[int] | np.ndarray) -> list[float
     return [*runs.accuracies(truth, guess), eval_cluster.ari(eval_cluster.confusion(truth, cluster))]
 
 
-def answers(args: argparse.Namespace, cell: cells.Cell, n_clusters: int | None, seed: int) -> tuple[np.ndarray, ...]:
-    """Each image's cluster and confidence."""
-    if not args.quick:
-        outcome = cluster_runs.cluster(cell, n_clusters, ["--seed", str(seed), *args.flags.split()])
-        return outcome.cluster, outcome.confidence
+def first_partition(cell: cells.Cell, n_clusters: int | None, seed: int) -> np.ndarray:
     features, emphasis = torch.from_numpy(cell.x), None if cell.emphasis is None else torch.from_numpy(cell.emphasis)
     space = to_cluster.fit_to_cluster(features, emphasis, to_cluster.SEARCH_DIM, features.device)
-    search = to_cluster.Search(features, space, landscape.MOST_NEIGHBOURS, seed)
-    cluster = search.partition(n_clusters) if n_clusters else search.counts[0].cluster
-    return cluster.numpy(), np.zeros(len(cluster))
+    return to_cluster.Search(features, space, n_clusters, landscape.MOST_NEIGHBOURS, seed).partition.numpy()
+
+
+def answers(args: argparse.Namespace, cell: cells.Cell, n_clusters: int | None, seed: int) -> tuple[np.ndarray, ...]:
+    """Each image's cluster and confidence."""
+    if args.quick:
+        return first_partition(cell, n_clusters, seed), np.zeros(len(cell.y))
+    outcome = cluster_runs.cluster(cell, n_clusters, ["--seed", str(seed), *args.flags.split()])
+    return outcome.cluster, outcome.confidence
 
 
 def measure(args: argparse.Namespace, name: str, shape: str) -> Result:
@@ -114,7 +116,7 @@ def confidence_row(asked: str, results: list[Result]) -> list[object]:
 
 
 def small_folder_row(args: argparse.Namespace, names: list[str], n_images: int, n_kinds: int) -> list[object]:
-    """Even folders of a few kinds, drawn at random."""
+    """Even folders of a few kinds, drawn at random. There are many, so the first partition is scored."""
     ours, theirs = [], []
     for name, seed in itertools.product(names, range(args.seeds[0], args.seeds[0] + SMALL_DRAWS)):
         x, y, emphasis = cells.table(args.features, name)
@@ -122,7 +124,7 @@ def small_folder_row(args: argparse.Namespace, names: list[str], n_images: int, 
         members = [rng.permutation(np.flatnonzero(y == kind)) for kind in rng.permutation(y.max() + 1)[:n_kinds]]
         rows = [members[kind][i // n_kinds] for i, kind in enumerate(truth)]
         cell = cells.Cell(x[rows], truth, np.full(n_images, -1), emphasis, x[:0], y[:0])
-        ours.append(scored(truth, answers(args, cell, n_kinds, seed)[0])[0])
+        ours.append(scored(truth, first_partition(cell, n_kinds, seed))[0])
         theirs.append([scored(truth, cluster_rivals.k_means(x, n_kinds, seed))[0] for x in cluster_rivals.inputs(cell)])
     return [n_images, n_kinds, f"{np.mean(ours):.1f}", f"{np.mean(theirs, 0).max():.1f}"]
 
@@ -136,10 +138,10 @@ def report(args: argparse.Namespace, title: str, names: list[str]) -> None:
     runs.print_table(["cells", *header], [*rows, summary_row("all", results)])
     worst = sorted(results, key=lambda result: result.lead.min())[:WORST_CELLS]
     worst += sorted(results, key=lambda result: result.untold[2] - result.umap[2])[:WORST_CELLS]
-    rows = {f"{r.name}, {r.shape}": summary_row(f"{r.name}, {r.shape}", [r]) for r in worst}.values()
-    runs.print_table(["worst cells", *header], list(rows))
+    named = {f"{result.name}, {result.shape}": result for result in worst}
+    runs.print_table(["worst cells", *header], [summary_row(name, [result]) for name, result in named.items()])
     rows = [small_folder_row(args, names, *folder) for folder in SMALL_FOLDERS]
-    runs.print_table(["images", "kinds", "ours", "k-means"], rows)
+    runs.print_table(["images", "kinds", "our first partition", "k-means"], rows)
     if not args.quick:
         header = ["right", "above 0.9", "right of those (worst cell)", "cells under 90%", "ECE", "cells' ECE (worst)"]
         runs.print_table(["asked for", *header], [confidence_row(asked, results) for asked in results[0].doubts])
