@@ -17,13 +17,13 @@ from fewlabels.answers.models import Fitted
 from fewlabels.features import count, kmeans, mixture, neighbours
 
 WEIGHTS = {
-    "matched": 4.0,  # how often the other partitions would call the answer right
-    "silhouette": 1.7,
-    "shortfall": -0.6,  # how much more entropy those partitions have
-    "neighbours": 1.9,  # the share that has the same answer
-    "margin": 0.57,  # of the head's softmax
-    "novelty": -1.0,
-    "constant": -4.6,
+    "matched": 3.1,  # how often the other partitions would call the answer right
+    "silhouette": 2.84,
+    "shortfall": -0.89,  # how much more entropy those partitions have
+    "neighbours": 1.55,  # the share that has the same answer
+    "margin": 0.45,  # of the head's softmax
+    "novelty": -0.85,
+    "constant": -3.51,
 }
 NEIGHBOURS = 5  # in the bank, whose signs an image takes
 BANK, BANK_PER_CLUSTER = 5000, 10
