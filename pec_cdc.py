@@ -432,8 +432,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         row = {"epoch": epoch, **run.means(), **evaluate(args, model, z, near, task.y)}
         run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
 
+    def embed_all() -> Tensor:
+        if args.refresh_norms:  # training leaves BatchNorm with the statistics of augmented views
+            task.refresh_norms(nn.Sequential(model.encoder, model.assigner))
+        return task.embed(model.encoder, x)
+
     if run.step == 0:
-        z = task.embed(model.encoder, x)
+        z = embed_all()
         cluster = None if args.start == "cdc" else task.first_partition(z)
         start(args, model, z, task.embed(model.encoder, x, weak=True), cluster)
         begin_epoch(0, z)
@@ -454,9 +459,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.add(train_step(x[rows], pseudo_label[rows], lr_share))
         if within == per_epoch - 1:
             run.check_finite()  # the neighbour search cannot take NaN
-            if args.refresh_norms:  # training has left BatchNorm with the statistics of the strong views
-                task.refresh_norms(nn.Sequential(model.encoder, model.assigner))
-            begin_epoch(epoch + 1, task.embed(model.encoder, x))
+            begin_epoch(epoch + 1, embed_all())
 
     reports.finish(run)
 

@@ -22,7 +22,7 @@ from fewlabels.features import neighbours, pretrained
 from fewlabels.flags import PlainParser, count
 from suite import cells
 
-MOST_IMAGES = {"cifar10": 4000}  # the other sets have no more than the cells can use
+CIFAR10_IMAGES = 4000  # its first test images. The cells can use no more
 
 
 def main() -> None:
@@ -38,9 +38,10 @@ def main() -> None:
     for name in args.sets:
         folder = args.data / name
         data = image_data.load(str(folder if folder.is_dir() else folder.with_suffix(".npz")))
-        rows = neighbours.sample_rows(
-            len(data.all.y), min(args.most, MOST_IMAGES.get(name, args.most)), torch.device("cpu")
-        )
+        rows = torch.arange(len(data.all.y))
+        if name == "cifar10":
+            rows = rows[len(data.train.y) :][:CIFAR10_IMAGES]
+        rows = neighbours.sample(rows, args.most)
         encoder = pretrained.encoder_for(settings, data.shape).run_on(device, settings.precision)
         arrays = {"train_x": encoder.embed(data.all.x[rows]), "train_y": data.all.y[rows], "emphasis": encoder.emphasis}
         present: dict[str, Any] = {key: t.cpu().numpy() for key, t in arrays.items() if t is not None}
