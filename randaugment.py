@@ -196,7 +196,10 @@ def rand_augment(x: Tensor, rounds: int, p_half: bool, reach: float) -> Tensor:
         turn, *moves = (torch.eye(5, device=x.device)[:, :, None] * amounts).flatten(1)
         shear_x, shear_y, shift_x, shift_y = (reach * move for move in moves)
         done.append(affine(dealt[8:].flatten(0, 1), 30 * turn, (shear_x, shear_y), (shift_x, shift_y)))
-        x.index_copy_(0, hands.flatten(), torch.cat(done))
+        # Each row reads its result. Written to the rows instead, the results get lost in torch 2.11's compiler.
+        rows = torch.arange(len(x) + hands.numel(), device=x.device)
+        source = rows[: len(x)].scatter(0, hands.flatten(), rows[len(x) :])
+        x = torch.cat([x, *done]).index_select(0, source)
     return x[:n]
 
 
