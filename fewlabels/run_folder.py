@@ -49,6 +49,8 @@ def stored_config(script: str, typed: Preset) -> dict[str, Any] | None:
         return None
     config = checkpoints.read_checkpoint(typed["predict"], script)["config"]
     new = {"out": None, "device": "auto", "labels": None, "image_column": None, "label_column": None}
+    if "dataset" in typed:
+        new["data_dir"] = options.DATA_DIR  # the run may be from another machine
     return config | new | typed | {"typed": dict(typed)}
 
 

@@ -206,3 +206,14 @@ def test_copies_of_labelled_images_are_not_scored(more, tmp_path, capsys):
     roles = np.array([row["role"] for row in rows(tmp_path / "run/split.csv")])
     scored = (roles == ("val" if "val" in more else "unlabelled")) & (np.roll(roles, 40) != "labelled")
     assert f"Accuracy 100.0% on {scored.sum()} " in capsys.readouterr().out
+
+
+def test_a_run_on_another_runs_split_resumes_without_that_file(tmp_path):
+    x, y = groups([20, 20])
+    classify(tmp_path, x, y, "--n-labels", "6")
+    borrowed = (tmp_path / "run/split.csv").rename(tmp_path / "borrowed.csv")
+    promatch.main(f"--dataset {tmp_path}/table.npz --split {borrowed} --steps 2 --out {tmp_path}/second".split())
+    answers = (tmp_path / "second/predictions.csv").rename(tmp_path / "answers.csv")
+    borrowed.unlink()
+    promatch.main(["--resume", str(tmp_path / "second")])
+    assert rows(tmp_path / "second/predictions.csv") == rows(answers)

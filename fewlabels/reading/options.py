@@ -12,6 +12,7 @@ from fewlabels.reading.listing import Listing
 from fewlabels.reading.sources import Data, Shape, load
 
 # Those that --predict reads too, and that --resume may change.
+DATA_DIR = "data"
 FLAGS = ("dataset", "labels", "data_dir", "image_column", "label_column")
 
 
@@ -35,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--labels", action=OnceOrMore, metavar="FILE.csv", help="image names and labels; repeat it for more")
     add("--image-column", metavar="HEADING|N", help="the label file's column of images, if two could be")
     add("--label-column", metavar="HEADING|N", help="likewise, its column of labels")
-    add("--data-dir", default="data", metavar="DIR", help="where benchmarks are kept")
+    add("--data-dir", default=DATA_DIR, metavar="DIR", help="where benchmarks are kept")
     add("--image-size", type=side, default=224, help="shrink larger images to this")
 
 

@@ -79,9 +79,9 @@ def check_classes(listing: Listing) -> None:
 
 def split_for(args: Settings, data: Data) -> LabelSplit:
     if args.split:
-        if not args.resume:
-            args.note_unused(("n_labels", "n_val"), "--split names the images")
-        return label_split.read(Path(args.split), data)
+        args.note_unused(("n_labels", "n_val"), "--split names the images")
+        own = Path(args.resume or "") / "split.csv"  # the other run may be gone by now
+        return label_split.read(own if args.resume and own.exists() else Path(args.split), data)
     usual = None if args.labels else USUAL_LABELS.get(benchmark(vars(args)) or "")
     n_val = args.n_val
     if n_val is None and args.first_guess:
