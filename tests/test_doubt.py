@@ -82,6 +82,11 @@ def test_labels_that_the_features_do_not_show_are_all_kept():
     assert held_out.trusted(y, suspect).tolist() == [False] + [True] * 19
 
 
+def test_a_few_suspects_are_still_learnt_from():
+    y = torch.arange(200) % 2
+    assert held_out.trusted(y, torch.arange(200) < 7).all() and not held_out.trusted(y, torch.arange(200) < 8)[:8].any()
+
+
 def test_without_a_test_set_the_accuracy_is_estimated_and_every_label_is_used(tmp_path, capsys):
     x, y = groups([100] * 3, noise=2.5)
     found = classify(tmp_path, x, some_labels(y, 30))
@@ -94,7 +99,8 @@ def test_without_a_test_set_the_accuracy_is_estimated_and_every_label_is_used(tm
 def test_the_estimate_weighs_each_class_by_its_share_of_the_folder():
     y, guess = torch.tensor([0] * 10 + [1] * 10), torch.tensor([0] * 10 + [1] * 5 + [0] * 5)
     even, uneven = (held_out.estimate(guess, y, torch.tensor(shares)) for shares in ([50, 50], [90, 10]))
-    assert even == pytest.approx((0.75, *held_out.wilson(15, 20))) and uneven.accuracy == pytest.approx(0.95)
+    assert (even.accuracy, uneven.accuracy) == pytest.approx((1 - 0.25 * 0.9, 1 - 0.05 * 0.9))  # 9 of 10 were used
+    assert even.low == pytest.approx(held_out.wilson(15, 20)[0]) and even.high > held_out.wilson(15, 20)[1]
     assert uneven.low < held_out.wilson(19, 20)[0]
 
 
@@ -104,7 +110,7 @@ def test_a_left_out_label_cannot_sway_its_own_guess():
     graph, fold = first_guess.Graph.of(u), first_guess.folds(labels)
     without = first_guess.fit(u, graph, labels.masked_fill(fold == 0, -1), 3).logits(u[fold == 0])
     torch.testing.assert_close(first_guess.leave_out(u, graph, labels, 3)[fold[labels >= 0] == 0], without)
-    assert sorted(fold[labels >= 0].bincount().tolist()) == [1] * 8 + [2] * 2
+    assert [labels[fold == number].sort().values.tolist() for number in range(5)] == [[0, 1, 2]] * 4 + [[]]
     assert first_guess.folds(torch.tensor([0, 1, 1, -1])).tolist()[::3] == [-1, -1]
 
 

@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewlabels.features.first_guess import FOLDS
+
 Z_95 = 1.96
+SPARE_HITS = 1.5  # near 100%, the top of Wilson's interval is too low
 SHARPNESSES = (0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2, 3.3, 5.0)  # tried as factors of the logits
 ERROR_RATES = (0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3)
 CLEAN_PRIOR = 10  # as if so many more labels had been seen to be right
 RANDOM_SLIPS = 5  # as if each class had had so many more, to any other
 FEWEST_TO_JUDGE = 3  # labels of a class. Of two that disagree, either may be the wrong one
+FEWEST_DROPPED, LEAST_DROPPED_SHARE = 3, 0.04
 MOST_DROPPED = 0.4  # of a class's labels
 
 
@@ -34,11 +38,22 @@ def estimate(guess: Tensor, y: Tensor, shares: Tensor) -> Estimate:
 
     People label about as many of each class, so each label stands for its class's share. Uneven weights leave fewer
     labels' worth of evidence (Kish's effective sample size), and the interval is as wide as that.
+
+    The guesses were made with fewer labels than the model has: half, if a class has two. The error falls about in
+    proportion, so the estimate and the interval's top allow for that. Its bottom does not.
     """
-    weights = (shares.double() + 1e-9)[y] / y.bincount()[y]
+    counts = y.bincount()[y]
+    weights = (shares.double() + 1e-9)[y] / counts
     weights /= weights.sum()
-    accuracy, n = float(weights[guess == y].sum()), float(1 / weights.square().sum())
-    return Estimate(accuracy, *wilson(accuracy * n, n))
+    n = float(1 / weights.square().sum())
+    hits = n * float(weights[guess == y].sum())
+    labels_used = float(weights @ (1 - 1 / counts.clamp(max=FOLDS).double()))
+
+    def with_all_labels(accuracy: float) -> float:
+        return 1 - (1 - accuracy) * labels_used
+
+    top = wilson(min(n, hits + SPARE_HITS), n)[1]
+    return Estimate(with_all_labels(hits / n), wilson(hits, n)[0], with_all_labels(top))
 
 
 def slips(guess: Tensor, y: Tensor, n_classes: int) -> Tensor:
@@ -79,6 +94,9 @@ def suspects(logits: Tensor, y: Tensor, least_chance: float) -> Tensor:
 
 
 def trusted(y: Tensor, suspect: Tensor) -> Tensor:
-    """Which labels (L,) to train on. A class of mostly suspects is one that the features do not show, and keeps all."""
+    """Which labels (L,) to train on. A few suspects are more often hard examples than mistakes, and do little harm if
+    not, so they stay. So does a class of mostly suspects, which is one that the features do not show."""
+    if suspect.sum() < max(FEWEST_DROPPED, LEAST_DROPPED_SHARE * len(y)):
+        return torch.ones_like(suspect)
     share = y.bincount(suspect.float()) / y.bincount().clamp(min=1)
     return ~suspect | (share[y] > MOST_DROPPED)

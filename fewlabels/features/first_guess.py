@@ -131,14 +131,14 @@ def fit(u: Tensor, graph: Graph, labels: Tensor, n_classes: int) -> Guess:
 
 
 def folds(labels: Tensor) -> Tensor:
-    """The fold (N,) in which each label is left out. -1 for no label, and for a class's only one."""
+    """The fold (N,) in which each label is left out. -1 for no label, and for a class's only one.
+
+    A fold takes from every class alike: a class that alone lacked a label would lose its images to the others.
+    """
     known = (labels >= 0).nonzero()[:, 0]
     known = known[labels[known].bincount()[labels[known]] > 1]
-    shuffled = known[torch.randperm(len(known), generator=torch.Generator().manual_seed(0)).to(known.device)]
-    by_class = shuffled[labels[shuffled].argsort(stable=True)]
-    fold = torch.full_like(labels, -1)
-    fold[by_class] = torch.arange(len(by_class), device=labels.device) % FOLDS
-    return fold
+    chance = torch.rand(len(known), generator=torch.Generator().manual_seed(0)).to(known.device)
+    return torch.full_like(labels, -1).index_copy(0, known, neighbours.places(labels[known], chance) % FOLDS)
 
 
 def leave_out(u: Tensor, graph: Graph, labels: Tensor, n_classes: int) -> Tensor:

@@ -70,7 +70,10 @@ def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor
         was_used = torch.isin(known, rows) & (trusted[known] >= 0)
         logits[was_used] = first_guess.leave_out(u, graph, trusted[rows], n_classes)
         judged = ~logits[:, 0].isnan()
-        suspect[known[judged]] = held_out.suspects(logits[judged], y[judged], least_chance)
+        # People label rare classes more often than they occur, so a label of one is no surprise.
+        shares = guess.logits(u).softmax(1).mean(0) + 1 / len(u)
+        among_labelled = logits + (y.bincount(minlength=n_classes).clamp(min=1) / shares).log()
+        suspect[known[judged]] = held_out.suspects(among_labelled[judged], y[judged], least_chance)
         used, trusted = trusted, labels.index_fill(0, known[~held_out.trusted(y, suspect[known])], -1)
         if not suspect.any() and torch.equal(used, trusted):
             break

@@ -11,8 +11,8 @@ from fewlabels.reading.contents import EncoderFor
 from fewlabels.reading.listing import Listing
 from fewlabels.reading.sources import Data, Shape, load
 
-# Those that --predict reads too, and that --resume may change.
 DATA_DIR = "data"
+# Those that --predict reads too, and that --resume may change.
 FLAGS = ("dataset", "labels", "data_dir", "image_column", "label_column")
 
 

@@ -138,8 +138,10 @@ def to_classify(args: Settings, make_backbone: MakeBackbone, views: Views, devic
         drawn_from = replace(split, unlabelled=unlabelled if len(unlabelled) else split.unlabelled)
     if survey:
         drawn_from = replace(drawn_from, labelled=split.labelled[survey.labels[split.labelled] >= 0])
-        if dropped := len(split.labelled) - len(drawn_from.labelled):
-            say(f"{dropped:,} of the labels look wrong and are not learnt from: see `suspect` in predictions.csv.")
+        if survey.suspect.any():
+            dropped = len(split.labelled) - len(drawn_from.labelled)
+            found = f"{int(survey.suspect.sum()):,} of the labels look wrong, and {dropped:,} are not learnt from"
+            say(f"{found}: see `suspect` in predictions.csv.")
 
     if args.freeze:
         assert space is not None
