@@ -40,7 +40,7 @@ PRESETS: dict[str, Preset] = {
     # Ours.
     "digits":    dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24, unlabelled_batch=64),
     "fast":      dict(SHORT, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128, ema=0.95),
-    "frozen":    dict(DINO, freeze=True, steps=200, lr=0.008, weight_decay=0.0128, unlabelled_batch=128),
+    "frozen":    dict(DINO, freeze=True, steps=100, lr=0.008, weight_decay=0.0128, unlabelled_batch=128),
     "fine-tune": dict(DINO, optimiser="adamw", steps=1000, lr=1e-4, encoder_lr=5e-6, batch=16, unlabelled_batch=32),
 }
 BENCHMARKS = {"cifar10": "cifar10", "svhn": "svhn", "cifar100": "cifar100", "cifar20": "cifar100"}

@@ -54,7 +54,7 @@ PRESETS: dict[str, Preset] = {
     "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
-    "frozen":         dict(DINO, freeze=True, steps=200, lr=0.008, weight_decay=0.0128, unlabelled_batch=128,
+    "frozen":         dict(DINO, freeze=True, steps=100, lr=0.008, weight_decay=0.0128, unlabelled_batch=128,
                            weak_views=4),
     "fine-tune":      dict(DINO, optimiser="adamw", steps=1000, lr=1e-4, encoder_lr=5e-6, batch=16, unlabelled_batch=32,
                            weak_views=1),

@@ -17,7 +17,7 @@ CLEAN_PRIOR = 10  # as if so many more labels had been seen to be right
 RANDOM_SLIPS = 5  # as if each class had had so many more, to any other
 FEWEST_TO_JUDGE = 3  # labels of a class. Of two that disagree, either may be the wrong one
 FEWEST_DROPPED, LEAST_DROPPED_SHARE = 3, 0.04
-MOST_DROPPED = 0.4  # of a class's labels
+MOST_DROPPED = 0.24  # of a class's labels
 
 
 class Estimate(NamedTuple):
@@ -95,7 +95,7 @@ def suspects(logits: Tensor, y: Tensor, least_chance: float) -> Tensor:
 
 def trusted(y: Tensor, suspect: Tensor) -> Tensor:
     """Which labels (L,) to train on. A few suspects are more often hard examples than mistakes, and do little harm if
-    not, so they stay. So does a class of mostly suspects, which is one that the features do not show."""
+    not, so they stay. So do those of a class with many, which the features do not show well."""
     if suspect.sum() < max(FEWEST_DROPPED, LEAST_DROPPED_SHARE * len(y)):
         return torch.ones_like(suspect)
     share = y.bincount(suspect.float()) / y.bincount().clamp(min=1)

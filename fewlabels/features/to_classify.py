@@ -19,7 +19,7 @@ from fewlabels.features.trunk import Views
 DIRECTIONS = 256
 UNLABELLED_SAMPLE, LABELLED_SAMPLE, SAMPLE_A_CLASS = 4000, 8000, 10  # the first guess learns from so many images
 SUSPECT_CHANCES = (0.2, 0.5)  # wrong labels blur the classes, so a first, eager look clears the view for the verdict
-WEAK_NEIGHBOURS, STRONG_DROPOUT = 5, 0.2
+WEAK_NEIGHBOURS, IMAGES_A_NEIGHBOUR, STRONG_DROPOUT = 5, 15, 0.2
 
 
 class Survey(NamedTuple):
@@ -86,12 +86,17 @@ def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor
     return Survey({"weight": guess.weight / space.dim**0.5, "bias": guess.bias}, rows, graph, trusted, held, suspect)
 
 
-def views(space: Projection, features: Tensor, z: Tensor, rows: Tensor) -> Views:
-    """Views of z (N, P), whose neighbours are among `rows`."""
+def view_neighbours(n_images: int, n_classes: int) -> int:
+    """How many neighbours serve as an image's views. In a small folder, further ones are often of another class."""
+    return min(WEAK_NEIGHBOURS, n_images // (n_classes * IMAGES_A_NEIGHBOUR))
+
+
+def views(space: Projection, features: Tensor, z: Tensor, rows: Tensor, k: int) -> Views:
+    """Views of z (N, P), each image's being itself and its k nearest among `rows`."""
     u = torch.cat([space.components(part.to(z.device)) for part in features[rows].split(4096)])
     rows = rows.to(z.device)
-    near = torch.arange(len(z), device=z.device)[:, None].repeat(1, 1 + min(WEAK_NEIGHBOURS, len(rows) - 1))
-    near[rows, 1:] = rows[neighbours.nearest_others(first_guess.for_neighbours(u), WEAK_NEIGHBOURS)]
+    near = torch.arange(len(z), device=z.device)[:, None].repeat(1, 1 + min(k, len(rows) - 1))
+    near[rows, 1:] = rows[neighbours.nearest_others(first_guess.for_neighbours(u), k)]
     weak = partial(neighbours.random_neighbour, z, near)
 
     def plain(rows: Tensor) -> Tensor:

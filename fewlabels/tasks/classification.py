@@ -145,7 +145,8 @@ def to_classify(args: Settings, make_backbone: MakeBackbone, views: Views, devic
 
     if args.freeze:
         assert space is not None
-        views = table.views(space, data.all.x, devices.infer(space, data.all.x, device), distinct)
+        k = table.WEAK_NEIGHBOURS if args.first_format == 1 else table.view_neighbours(len(distinct), len(data.classes))
+        views = table.views(space, data.all.x, devices.infer(space, data.all.x, device), distinct, k)
         x = torch.arange(len(data.all.y), device=device)
     else:
         x = devices.place(data.all.x, device)
