@@ -26,9 +26,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench import peers, reading, scaling, training
+from bench import folder, peers, reading, scaling, training
 from bench.common import Row, Time, options, wanted
 from bench.steps import our_step
 from bench.workers import Worker, alone, describe, lasting_worker
@@ -44,6 +46,7 @@ SECTIONS = {
     "augment": training.augment,
     "peers": training.other_projects,
     "data": reading.data,
+    "folder": folder.folder,
     "search": scaling.search,
     "metrics": scaling.metrics,
 }
@@ -123,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     read_flags(argv)
     with contextlib.ExitStack() as stack:
         options.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ.setdefault("TORCH_HOME", str(Path(torch.hub.get_dir()).parent))  # weights stay where they are
         os.environ["XDG_CACHE_HOME"] = str(options.scratch)
         try:
             options.device, hardware = alone(options.device, True, describe)
