@@ -33,7 +33,8 @@ class Cell(NamedTuple):
 def table(folder: Path, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """A set's features, labels and emphasis, from `folder`/`name`.npz."""
     arrays = np.load(folder / f"{name}.npz")
-    return arrays["train_x"].astype(np.float32), arrays["train_y"], arrays.get("emphasis")
+    labelled = arrays["train_y"] >= 0  # a test image that copies a training image has lost its label
+    return arrays["train_x"][labelled].astype(np.float32), arrays["train_y"][labelled], arrays.get("emphasis")
 
 
 def class_sizes(shape: str, n_classes: int, available: int) -> list[int]:
