@@ -137,3 +137,8 @@ def test_impossible_encoders_are_refused(name, message):
 def test_images_that_do_not_fit_are_refused(shape, message):
     with pytest.raises(BadInput, match=message):
         Encoder(shape, "cnn-6-4", channels=1)
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(16, torch.float32), (32, torch.bfloat16)])
+def test_a_network_that_strides_on_one_pixel_stays_in_fp32_on_a_cpu(side, dtype):
+    assert Encoder((3, side, side), "resnet18", stem="7x7").run_on(torch.device("cpu"), "bf16").dtype == dtype

@@ -59,14 +59,18 @@ class Encoder(nn.Module):
             raise BadInput(f"cannot build --encoder {name}: {error}") from None
         for buffer, values in zip(("mean", "std"), STATISTICS[stats], strict=True):
             self.register_buffer(buffer, torch.tensor(values[:channels]).view(-1, 1, 1))
-        self.dim, self.footprint = self.measure(shape)
+        self.dim, self.footprint, self.strides_on_a_pixel = self.measure(shape)
 
     @torch.no_grad()
-    def measure(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The number of features, and of numbers in the largest activation, for one image."""
+    def measure(self, shape: Sequence[int]) -> tuple[int, int, bool]:
+        """For one image: the number of features, that of numbers in the largest activation, and whether a strided
+        convolution meets a map that is one pixel wide."""
         sizes = [shape[0] * shape[1] * shape[2]]
+        strided_sides: list[int] = []
 
-        def record(module: nn.Module, inputs: object, output: object) -> None:
+        def record(module: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+            if isinstance(module, nn.Conv2d) and max(module.stride) > 1:
+                strided_sides.extend(inputs[0].shape[2:])
             if isinstance(output, Tensor):
                 sizes.append(output.numel())
 
@@ -77,7 +81,7 @@ class Encoder(nn.Module):
             hook.remove()
         if features.ndim != 2:
             raise BadInput(f"a backbone must give features (B, D), and this one gives {tuple(features.shape)}")
-        return features.shape[1], max(sizes)
+        return features.shape[1], max(sizes), 1 in strided_sides
 
     @property
     def emphasis(self) -> Tensor | None:
@@ -90,6 +94,8 @@ class Encoder(nn.Module):
 
     def run_on(self, device: torch.device, precision: str) -> "Encoder":
         self.dtype = devices.dtype_for(precision, device)
+        if device.type == "cpu" and self.strides_on_a_pixel:
+            self.dtype = torch.float32  # in bf16, torch's CPU kernel leaves part of that layer's gradient unwritten
         return devices.to_device(self, device)
 
     def forward(self, x: Tensor) -> Tensor:
