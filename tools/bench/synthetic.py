@@ -1,6 +1,5 @@
 """Synthetic data, in memory and in files."""
 
-import io
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -58,12 +57,9 @@ def write_embeddings(device: torch.device, path: Path, n: int) -> None:
 def write_photos(device: torch.device, path: Path, n: int) -> None:
     (path / "photos").mkdir(parents=True)
     smooth = np.asarray(Image.fromarray(pictures(1, 256)[0]).resize((3000, 2000), Image.Resampling.BICUBIC))
-    file = io.BytesIO()
-    Image.fromarray(smooth + np.random.default_rng(0).integers(0, 12, smooth.shape, np.uint8)).save(
-        file, "JPEG", quality=90
-    )
-    for i in range(n):
-        (path / "photos" / f"{i}.jpg").write_bytes(file.getvalue())
+    grainy = smooth + np.random.default_rng(0).integers(0, 12, smooth.shape, np.uint8)
+    for i in range(n):  # each is shifted, since identical files would be decoded only once
+        Image.fromarray(np.roll(grainy, 10 * i, 1)).save(path / "photos" / f"{i}.jpg", quality=90)
 
 
 def write_tables(device: torch.device, path: Path, n: int) -> None:
