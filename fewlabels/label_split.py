@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fewlabels.csv_files import printable, read_table, write_csv
+from fewlabels.features import neighbours
 from fewlabels.messages import BadInput, some
 from fewlabels.reading.sources import Data
 
@@ -99,7 +100,7 @@ def draw(data: Data, n_labels: int | None, n_val: int | None, seed: int) -> Labe
         raise BadInput(f"{wanted} is more than the {len(rows):,} labelled training images")
 
     rows = rows[y[rows].argsort(stable=True)]
-    turn = torch.arange(len(rows)) - (sizes.cumsum(0) - sizes)[y[rows]]  # 0 for a class's first image, 1 for its next
+    turn = neighbours.places(y[rows], torch.zeros(len(rows)))  # 0 for a class's first image, 1 for its next
     # Validation takes the same share of every class, from its end, and never its first image.
     from_end = torch.where(turn > 0, (turn + 0.5) / sizes[y[rows]], 0).argsort(descending=True, stable=True)
     val, rest = rows[from_end[:n_val]], from_end[n_val:].sort().values

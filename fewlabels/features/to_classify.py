@@ -63,21 +63,28 @@ def survey(space: Projection, features: Tensor, labels: Tensor, original: Tensor
 
     known = (labels >= 0).nonzero()[:, 0]
     known_u, y = space.components(features[known]), labels[known]
-    suspect, trusted = torch.zeros_like(is_first), labels
-    for least_chance in SUSPECT_CHANCES:
+
+    def fit_and_judge(trusted: Tensor) -> tuple[first_guess.Guess, Tensor]:
+        """The guess from these labels, and each given label's logits (L, C) from a fit that did not see it."""
         guess = first_guess.fit(u, graph, trusted[rows], n_classes)
         logits = guess.logits(known_u)  # held out already, for a label that this fit did not use
         was_used = torch.isin(known, rows) & (trusted[known] >= 0)
         logits[was_used] = first_guess.leave_out(u, graph, trusted[rows], n_classes)
+        return guess, logits
+
+    suspect, trusted, used = torch.zeros_like(is_first), labels, labels
+    guess, logits = fit_and_judge(used)
+    for least_chance in SUSPECT_CHANCES:
+        if not torch.equal(used, trusted):
+            used = trusted
+            guess, logits = fit_and_judge(used)
         judged = ~logits[:, 0].isnan()
         # People label rare classes more often than they occur, so a label of one is no surprise.
         shares = guess.logits(u).softmax(1).mean(0) + 1 / len(u)
         among_labelled = logits + (y.bincount(minlength=n_classes).clamp(min=1) / shares).log()
         suspect[known[judged]] = held_out.suspects(among_labelled[judged], y[judged], least_chance)
-        used, trusted = trusted, labels.index_fill(0, known[~held_out.trusted(y, suspect[known])], -1)
-        if not suspect.any() and torch.equal(used, trusted):
-            break
-    else:
+        trusted = labels.index_fill(0, known[~held_out.trusted(y, suspect[known])], -1)
+    if not torch.equal(used, trusted):
         guess = first_guess.fit(u, graph, trusted[rows], n_classes)
 
     held, counted = torch.full_like(labels, -1), judged & is_first[known]
