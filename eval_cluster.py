@@ -391,14 +391,16 @@ def aligned_confusion(truth: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarr
     return counts[rows][:, columns], np.unique(truth)[rows], np.unique(clusters)[columns]
 
 
+def compactness(x: np.ndarray, clusters: np.ndarray) -> dict[str, float]:
+    sample = np.random.default_rng(0).permutation(len(x))[:SILHOUETTE_IMAGES]
+    if len(sample) < len(x):
+        print(f"note: silhouette is that of {len(sample):,} random images", file=sys.stderr)
+    return {"silhouette": silhouette(x[sample], clusters[sample]), "davies_bouldin": davies_bouldin(x, clusters)}
+
+
 def feature_scores(result: Result, x: np.ndarray) -> dict[str, float]:
-    found, y, shuffled = {}, result.truth, np.random.default_rng(0).permutation(len(x))
-    if result.answers is not None and not result.named:
-        sample = shuffled[:SILHOUETTE_IMAGES]
-        if len(sample) < len(x):
-            print(f"note: silhouette is that of {len(sample):,} random images", file=sys.stderr)
-        found["silhouette"] = silhouette(x[sample], result.answers[sample])
-        found["davies_bouldin"] = davies_bouldin(x, result.answers)
+    found = compactness(x, result.answers) if result.answers is not None and not result.named else {}
+    y, shuffled = result.truth, np.random.default_rng(0).permutation(len(x))
     test = np.arange(len(x)) >= result.n_train
     if not ((y[test] >= 0).any() and (y[~test] >= 0).any()):
         test[:] = False

@@ -25,6 +25,7 @@ import wrn
 from fewlabels import devices, monitors, optimisers, ranks, run_folder, tasks
 from fewlabels.answers import reports
 from fewlabels.answers.models import Clusterer
+from fewlabels.contrast import Contrast
 from fewlabels.features import centre_start, kmeans, neighbours
 from fewlabels.flags import Parser, Preset, Settings, count, fraction, positive, several, switch, whole
 from fewlabels.messages import BadInput, Progress, command
@@ -38,6 +39,7 @@ START_STEPS, START_BATCH, STUDENT_BATCH, START_LR, START_NOISE = 100, 256, 24, 3
 CALIBRATION_BATCH, CALIBRATION_STEPS, KMEANS_ROUNDS = 1000, 4, 5
 SINKHORN_ROUNDS = 10
 ANNEAL_SHARE = 1 / 3
+TRUST = 0.5  # of the contrastive loss in the pseudo-labels, from 0 to 1
 FROZEN_EPOCHS, MOST_IMAGES_SEEN = 4, 1_200_000  # a head needs so many updates, not so many passes
 
 # fmt: off
@@ -57,7 +59,8 @@ PRESETS: dict[str, Preset] = {
     "cifar20":   dict(encoder_lr=1e-5, mini_clusters=40),
     # Ours.
     "digits":    dict(SMALL, encoder="cnn-6-16"),
-    "scratch":   dict(SMALL, encoder="cnn-6-32", image_size=32, epochs=50),
+    "scratch":   dict(SMALL, encoder="cnn-6-32", image_size=32, epochs=50, pca=0, lr=4e-3, encoder_lr=0.012,
+                      contrast=True, regroup=2, refresh_norms=True),
     "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True, epochs=None, min_steps=20),
     "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
 }
@@ -80,8 +83,10 @@ def make_parser() -> Parser:
     add("--label-noise", type=fraction, default=0.0, help="share of the pseudo-labels to make wrong (Table 7)")
     add("--mini-clusters", type=count, default=500, help="CDC's calibration: k-means centres per 1,000 images")
     add("--balance", type=fraction, default=0.0, help="pec-neighbours: 0 keeps the start's sizes, 1 evens them")
+    add("--contrast", action=switch, default=False, help="add a loss that needs no labels, and views to suit it")
+    add("--regroup", type=whole, default=0, help="times to start again from a new partition, evenly spaced")
     add = parser.add_argument_group("optimisation").add_argument
-    add("--epochs", type=count, default=100, help="rounds of selecting and training")
+    add("--epochs", type=whole, default=100, help="rounds of selecting and training; 0 ends at the start")
     add("--batch", type=several, default=256, help="images a step")
     add("--min-steps", type=whole, default=1, help="steps in an epoch, however few the images")
     add("--optimiser", choices=optimisers.NAMES, default="adamw", help="without weight decay")
@@ -114,7 +119,8 @@ def parse_args(argv: Sequence[str] | None) -> Settings:
 
 
 def fitted_to(n_images: int, args: Settings) -> Settings:
-    return args.completed(epochs=args.epochs or min(FROZEN_EPOCHS, math.ceil(MOST_IMAGES_SEEN / n_images)))
+    enough = min(FROZEN_EPOCHS, math.ceil(MOST_IMAGES_SEEN / n_images))
+    return args.completed(epochs=enough if args.epochs is None else args.epochs)
 
 
 # ---------------------------------------------------------------- the networks
@@ -126,6 +132,8 @@ def make_backbone(spec: wrn.Spec) -> nn.Module:
 
 
 def image_views(args: Settings) -> Views:
+    if args.contrast:
+        return Views(partial(randaugment.weak, flip=args.flip), partial(randaugment.glimpse, flip=args.flip))
     weak = partial(randaugment.crop, flip=args.flip, min_area=args.min_area)
     strong = partial(randaugment.cdc_strong, flip=args.flip, min_area=args.min_area)
     return Views(weak, strong)
@@ -206,6 +214,7 @@ class PECCDC(nn.Module):
         self.head = make_head(encoder.dim, args.n_clusters) if "head" in self.roles else None
         self.calibration = make_head(encoder.dim, args.n_clusters) if "calibration" in self.roles else None
         self.pec = PEC(encoder.dim, args.n_clusters, args.teacher_width, args.student_width, args.pec_outputs)
+        self.contrast = Contrast(encoder.dim) if args.contrast else None
         self.register_buffer("pseudo_label", torch.full((n_images,), -1))
         self.register_buffer("assigned", torch.full((n_images,), -1))
         self.register_buffer("start_sizes", torch.ones(args.n_clusters))
@@ -313,6 +322,15 @@ def start(args: Settings, model: PECCDC, z: Tensor, weak_z: Tensor, cluster: Ten
     ranks.agree(model.eval())
 
 
+def regroup(args: Settings, model: PECCDC, z: Tensor, cluster: Tensor) -> None:
+    """Ours. Training confirms a partition's mistakes, even once the features (N, D) know better. So start again from a
+    new one (N,), whose clusters take the numbers of the old ones that they overlap."""
+    pairs = cluster * args.n_clusters + model.assigned
+    overlap = pairs.bincount(minlength=args.n_clusters**2).view(args.n_clusters, -1)
+    _, old_number = eval_cluster.hungarian(overlap.cpu().numpy())
+    start(args, model, z, z, torch.from_numpy(old_number).to(z.device)[cluster])
+
+
 # ---------------------------------------------------------------- Algorithm 1
 
 
@@ -363,17 +381,22 @@ def update(
     """Phase 2 for one batch, and what to log of it. It takes and gives only tensors, so a GPU can replay it."""
     # Lines 30 to 32: the encoder and the clustering head learn the pseudo-labels, from strong views.
     model.train()
-    logits = model.assigner(model.encoder(views.strong(x)))
+    strong_z = model.encoder(views.strong(x))
+    logits = model.assigner(strong_z)
     losses = {"loss_clu": clustering_loss(logits, cluster)}
 
     # Lines 35 to 37: each image's own student learns to copy the teacher, on weak views, as Phase 1 will see them.
-    model.eval()
-    with torch.no_grad():
+    model.train(model.contrast is not None)
+    with torch.set_grad_enabled(model.training):
         z = model.encoder(views.weak(x))
-    losses["loss_pec"] = pec_loss(model.pec.own_errors(z, cluster), cluster)
+    losses["loss_pec"] = pec_loss(model.pec.own_errors(z.detach(), cluster), cluster)
 
     # Lines 33 and 38. The losses train different weights, so one update does both. Each is a column of metrics.csv.
     loss = losses["loss_clu"] + losses["loss_pec"]
+    if model.contrast:  # ours: it keeps a briefly pretrained encoder learning
+        one_hot = torch.zeros_like(logits).scatter(1, cluster[:, None], 1)
+        losses["loss_contrast"] = model.contrast(z, strong_z, one_hot, TRUST)
+        loss = loss + losses["loss_contrast"]
     optimiser.scaled(loss).backward()
     optimiser.step(lr_share)
     return losses
@@ -381,7 +404,7 @@ def update(
 
 def make_optimisers(args: Settings, model: PECCDC) -> tuple[Optimiser, Optimiser | None]:
     """Phase 2's, and the calibration head's if there is one."""
-    rates = [(part, args.lr) for part in (model.head, model.pec) if part]
+    rates = [(part, args.lr) for part in (model.head, model.pec, model.contrast) if part]
     optimiser = Optimiser(args.optimiser, [*rates, (model.encoder, args.encoder_lr)], dtype=model.encoder.dtype)
     return optimiser, Optimiser("adamw", [(model.calibration, args.lr)]) if model.calibration else None
 
@@ -433,11 +456,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.log(row, shown=("selected", "neighbour_agreement", "changed", "acc", "ece"))
 
     def embed_all() -> Tensor:
+        model.eval()
         if args.refresh_norms:  # training leaves BatchNorm with the statistics of augmented views
             task.refresh_norms(nn.Sequential(model.encoder, model.assigner))
         return task.embed(model.encoder, x)
 
-    if run.step == 0:
+    if not run.rows:
         z = embed_all()
         cluster = None if args.start == "cdc" else task.first_partition(z)
         start(args, model, z, task.embed(model.encoder, x, weak=True), cluster)
@@ -446,6 +470,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Steps are counted as if every image were selected, so that a step's number says where the run stands.
     per_epoch = max(args.min_steps, math.ceil(len(x) / args.batch))
     train_step = devices.replayed(partial(update, model, optimiser, task.views), device, args.compile)
+    regroup_epochs = {args.epochs * (i + 1) // (args.regroup + 1) for i in range(args.regroup)}
     batches = None
     for step in run.steps(args.epochs * per_epoch, quicker="Try --preset frozen, or fewer --epochs."):
         epoch, within = divmod(step, per_epoch)
@@ -459,7 +484,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.add(train_step(x[rows], pseudo_label[rows], lr_share))
         if within == per_epoch - 1:
             run.check_finite()  # the neighbour search cannot take NaN
-            begin_epoch(epoch + 1, embed_all())
+            z = embed_all()
+            if epoch + 1 in regroup_epochs:
+                regroup(args, model, z, task.fresh_partition(model.contrast.space(z) if model.contrast else z))
+            begin_epoch(epoch + 1, z)
 
     reports.finish(run)
 

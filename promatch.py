@@ -26,6 +26,7 @@ import wrn
 from fewlabels import devices, monitors, optimisers, ranks, run_folder, schedules, tasks
 from fewlabels.answers import reports
 from fewlabels.answers.models import Classifier
+from fewlabels.contrast import Contrast
 from fewlabels.flags import Parser, Preset, Settings, count, fraction, non_negative, positive, several, switch
 from fewlabels.messages import command
 from fewlabels.optimisers import Optimiser
@@ -34,11 +35,13 @@ from fewlabels.tasks import Trunk, Views
 CLIP = 5  # the gradient's largest norm
 PRIOR_DECAY = 0.99  # of the running mean of the guesses, for --debias
 FIXMATCH_RATIO = 7  # its unlabelled images for each labelled one
+GUESSERS = ("ema", "model", "learner")  # the last is the model too, in the very pass that learns the labels
 
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
 SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1)
 FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.25, ramp=True)
+SCARCE = dict(guesser="learner", augment="glimpse", contrast=0.25, warm_up=0.8, lambda_u=3, lr=0.005, encoder_lr=0.02)
 DINO = dict(encoder="dinov2-small", weights="hub", first_guess=True, balanced=True, schedule="linear", ema=0.9,
             tau=0.7, lambda_u=0.5, lambda_pc=0.5, ramp=True)
 PRESETS: dict[str, Preset] = {
@@ -51,7 +54,7 @@ PRESETS: dict[str, Preset] = {
                            unlabelled_batch=16),
     # Ours, from scratch.
     "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24),
-    "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=2800, unlabelled_batch=128),
+    "fast":           dict(FAST | SCARCE, image_size=32, encoder="cnn-6-32", steps=5600, batch=16, unlabelled_batch=96),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
     "frozen":         dict(DINO, freeze=True, steps=100, lr=0.008, weight_decay=0.0128, unlabelled_batch=128,
@@ -62,7 +65,7 @@ PRESETS: dict[str, Preset] = {
 CONTROLS: dict[str, Preset] = {  # they change the data set's own preset
     "supervised":     dict(lambda_u=0, lambda_pc=0, first_guess=False),
     "fixmatch":       dict(lambda_u=1, lambda_pc=0, guesser="model", weak_views=1, temperature=0, tau=0.95, debias=0,
-                           labelled_view="weak"),
+                           labelled_view="weak", augment="randaugment", contrast=0, warm_up=0),
 }
 BENCHMARKS = {"cifar10": "cifar10", "svhn": "svhn", "cifar100": "cifar100", "cifar20": "cifar100",
               "mini-imagenet": "mini-imagenet", "imagenet100": "mini-imagenet"}
@@ -80,10 +83,12 @@ def make_parser() -> Parser:
     add("--queue-length", type=count, default=4, help="L, the labelled images behind each prototype")
     add("--weak-views", type=count, default=7, help="K, the weak views that a guess averages")
     add("--strong-views", type=count, default=1, help="strong views of each unlabelled image")
-    add("--augment", choices=["randaugment", "fixed"], default="randaugment", help="the strong view")
+    add("--augment", choices=["randaugment", "fixed", "glimpse"], default="randaugment", help="the strong view")
     add = parser.add_argument_group("beyond the paper").add_argument
     add("--labelled-view", choices=["weak", "strong"], default="weak", help="what the labelled loss sees")
-    add("--guesser", choices=["ema", "model"], default="ema", help="the network that guesses pseudo-labels")
+    add("--guesser", choices=GUESSERS, default="ema", help="the network that guesses pseudo-labels")
+    add("--contrast", type=non_negative, default=0.0, help="weight, within L_u, of a loss that needs no labels")
+    add("--warm-up", type=fraction, default=0.0, help="trust the pseudo-labels gradually, over this share of the run")
     add("--ramp", action=switch, default=False, help="raise the prototype loss's weight from 0 over the run")
     add("--debias", type=fraction, default=0.0, help="how far to counter classes that win too many guesses")
     add = parser.add_argument_group("optimisation").add_argument
@@ -126,15 +131,18 @@ def image_views(args: Settings) -> Views:
     """The weak augmentation ω, and the strong one Ω."""
     weak = partial(randaugment.weak, flip=args.flip)
     strong = partial(randaugment.fixed if args.augment == "fixed" else randaugment.strong, flip=args.flip)
+    if args.augment == "glimpse":  # a small one needs a pass of its own
+        strong = partial(randaugment.glimpse, flip=args.flip, small=args.guesser == "learner")
     return Views(weak, strong, labelled=weak)
 
 
 class Network(nn.Module):
     """f = f^p ∘ f^s: a view -> features (B, D) and logits (B, C)."""
 
-    def __init__(self, encoder: Trunk, head: nn.Linear) -> None:
+    def __init__(self, encoder: Trunk, head: nn.Linear, contrast: bool = False) -> None:
         super().__init__()
         self.encoder, self.head = encoder, head
+        self.contrast = Contrast(encoder.dim) if contrast else None
 
     def forward(self, view: Tensor) -> tuple[Tensor, Tensor]:
         features = self.encoder(view)
@@ -182,7 +190,7 @@ class ProMatch(nn.Module):
     def __init__(self, args: Settings, encoder: Trunk, head: nn.Linear) -> None:
         super().__init__()
         n_classes = head.out_features
-        self.net = Network(encoder, head)
+        self.net = Network(encoder, head, args.contrast > 0 and args.lambda_u > 0)
         self.ema = copy.deepcopy(self.net).requires_grad_(False).eval()
         self.queues = PrototypeQueues(n_classes, args.queue_length, encoder.dim)
         self.register_buffer("prior", torch.full((n_classes,), 1 / n_classes))
@@ -247,37 +255,47 @@ def update(
     bias = args.debias * model.prior.clamp(min=1e-6).log()
 
     targets = {}  # each unlabelled loss's target (B, C) and mask (B,)
+    is_learner = args.guesser == "learner"
     if args.lambda_u or args.lambda_pc:
-        with torch.no_grad():
-            # Lines 7 and 9 to 11: guess from K weak views. The same pass encodes the labelled images for the queues.
-            n = len(x) if args.lambda_pc else 0
+        # Lines 7 and 9 to 11: guess from K weak views. The same pass encodes the labelled images for the queues.
+        with torch.set_grad_enabled(is_learner):
+            n = len(x) if args.lambda_pc or is_learner else 0
             guesser = model.ema if args.guesser == "ema" else model.net
-            features, logits = guesser(torch.cat([weak_x[:n], views.weak(torch.cat([u] * args.weak_views))]))
+            features, weak_logits = guesser(torch.cat([weak_x[:n], views.weak(torch.cat([u] * args.weak_views))]))
             z_s = features[n:].unflatten(0, (args.weak_views, -1)).mean(0)
-            p = (logits[n:] - bias).softmax(1).unflatten(0, (args.weak_views, -1)).mean(0)
+        with torch.no_grad():
+            p = (weak_logits[n:] - bias).softmax(1).unflatten(0, (args.weak_views, -1)).mean(0)
             z_p, confident = confident_targets(p, args.tau, args.temperature)
             targets["u"] = z_p, confident
             model.prior.lerp_(ranks.gather(z_p).mean(0), 1 - PRIOR_DECAY)
             if args.lambda_pc:
                 # Lines 3 and 4: the prototypes. Lines 13 to 17: each unlabelled image's nearest.
-                model.queues.push(ranks.gather(features[:n]), ranks.gather(logits[:n].softmax(1)), ranks.gather(y))
+                model.queues.push(*map(ranks.gather, (features[:n].detach(), weak_logits[:n].softmax(1), y)))
                 targets["pc"] = prototype_targets(z_s, z_p, *model.queues.prototypes())
 
     # Lines 8 and 12: predict on the strong views. It is one pass, so that BatchNorm sees both kinds together.
     n_strong = args.strong_views if targets else 0
     if args.labelled_view == "strong":
-        batch = views.strong(torch.cat([x] + [u] * n_strong))
+        features, logits = model.net(views.strong(torch.cat([x] + [u] * n_strong)))
+    elif not n_strong:
+        features, logits = model.net(weak_x)
+    elif is_learner:  # which has seen the labelled images already
+        features, logits = model.net(views.strong(torch.cat([u] * n_strong)))
+        logits = torch.cat([weak_logits[: len(x)], logits])
     else:
-        batch = torch.cat([weak_x, views.strong(torch.cat([u] * n_strong))]) if n_strong else weak_x
-    _, logits = model.net(batch)
+        features, logits = model.net(torch.cat([weak_x, views.strong(torch.cat([u] * n_strong))]))
     q = logits[len(x) :].unflatten(0, (n_strong, len(u))) + bias
 
     # Lines 19 to 22, and Eq. 5. Each entry of `losses` becomes a column of metrics.csv.
     losses = {"loss_x": F.cross_entropy(logits[: len(x)], y)}
     losses["loss_u"] = masked_cross_entropy(q, *targets["u"]) if "u" in targets else q.new_zeros(())
     losses["loss_pc"] = masked_cross_entropy(q, *targets["pc"]) if "pc" in targets else q.new_zeros(())
+    trust = (step / (args.warm_up * args.steps)).clamp(max=1) if args.warm_up else 1
     lambda_pc = args.lambda_pc * step / args.steps if args.ramp else args.lambda_pc
-    loss = losses["loss_x"] + args.lambda_u * losses["loss_u"] + lambda_pc * losses["loss_pc"]
+    loss = losses["loss_x"] + trust * args.lambda_u * losses["loss_u"] + lambda_pc * losses["loss_pc"]
+    if model.net.contrast:
+        losses["loss_contrast"] = model.net.contrast(z_s, features[-len(u) :], z_p, trust)
+        loss = loss + args.lambda_u * args.contrast * losses["loss_contrast"]
 
     optimiser.scaled(loss).backward()
     optimiser.step(lr_share)
@@ -290,7 +308,8 @@ def update(
 
 
 def make_optimiser(args: Settings, net: Network) -> Optimiser:
-    rates = [(net.encoder, args.encoder_lr or args.lr), (net.head, args.lr)]
+    heads = [(head, args.lr) for head in (net.head, net.contrast) if head]
+    rates = [(net.encoder, args.encoder_lr or args.lr), *heads]
     return Optimiser(args.optimiser, rates, args.weight_decay, CLIP, dtype=net.encoder.dtype)
 
 
@@ -324,6 +343,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.add(train_step(x[labelled], y[labelled], x[unlabelled], y[unlabelled], step, lr_share))
 
         if (step + 1) % args.eval_every == 0 or step + 1 == args.steps:
+            if args.guesser == "learner":  # half of BatchNorm's statistics are of strong views alone
+                task.refresh_norms(model.ema.encoder)
             row = {"step": step + 1, **monitors.with_error_rates(run.means(), ("u", "pc"))}
             row |= task.accuracies(model.ema.encoder, model.ema.head)
             images = args.batch + (args.unlabelled_batch if args.lambda_u or args.lambda_pc else 0)

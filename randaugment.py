@@ -14,6 +14,8 @@ from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
 
+LEAST_SIDE = 16  # pixels, below which a view is not shrunk
+
 
 # ---------------------------------------------------------------- draws
 
@@ -111,6 +113,15 @@ def hue(x: Tensor, turn: Tensor) -> Tensor:
     return value - chroma * (2 - (6 * (k - k.floor()) - 2).abs()).clamp_(0, 1)
 
 
+def jitter(x: Tensor, strength: float, p_grey: float) -> Tensor:
+    """SimCLR's colour distortion: with p 0.8 a random brightness, contrast, colour and hue, and sometimes grey."""
+    reach = strength * (uniform(x, 0, 1) < 0.8)
+    for operation in (brightness, contrast, colour):
+        x = operation(x, 1 + reach * uniform(x, -0.4, 0.4))
+    x = hue(x, reach * uniform(x, -0.1, 0.1))
+    return colour(x, (uniform(x, 0, 1) >= p_grey).float())
+
+
 def blur(x: Tensor, sigma: Tensor, radius: int) -> Tensor:
     """A Gaussian of 2·radius + 1 taps, along the rows and then the columns."""
     taps = torch.softmax(-0.5 * (torch.arange(-radius, radius + 1, device=x.device) / sigma[:, None]) ** 2, 1)
@@ -126,14 +137,13 @@ def blur(x: Tensor, sigma: Tensor, radius: int) -> Tensor:
 # ---------------------------------------------------------------- geometric operations
 
 Setting = Tensor | float
+Coefficients = tuple[Setting, Setting, Setting]
 
 
-def warp(
-    x: Tensor, rows: tuple[Setting, Setting, Setting], columns: tuple[Setting, Setting, Setting], mode: str, fill: str
-) -> Tensor:
+def warp(x: Tensor, rows: Coefficients, columns: Coefficients, mode: str, fill: str, scale: float = 1) -> Tensor:
     """Resample. With u across and v down, both -1..1, pixel (u, v) is read from u' = a·u + b·v + c, where
-    `columns` = (a, b, c), and from v', made from `rows` likewise."""
-    height, width = x.shape[2:]
+    `columns` = (a, b, c), and from v', made from `rows` likewise. The result's sides are `scale` times x's."""
+    height, width = (max(int(scale * side), min(side, LEAST_SIDE)) for side in x.shape[2:])
     u = torch.linspace(1 / width - 1, 1 - 1 / width, width, device=x.device).expand(len(x), 1, width)
     v = torch.linspace(1 / height - 1, 1 - 1 / height, height, device=x.device).view(1, height, 1)
     source = []
@@ -225,15 +235,15 @@ def strong(x: Tensor, flip: bool) -> Tensor:
     return erase(rand_augment(weak(x, flip), rounds=2, p_half=True, reach=0.3), side, side, 0.5)
 
 
-def crop(x: Tensor, flip: bool, min_area: float) -> Tensor:
-    """CDC's weak view: a random box of the image, stretched to full size, and a flip."""
+def crop(x: Tensor, flip: bool, min_area: float, scale: float = 1) -> Tensor:
+    """CDC's weak view: a random box of the image, stretched to `scale` times its size, and a flip."""
     area = uniform(x, min_area, 1)
     # The aspect ratio is drawn from those in 3/4..4/3 that fit, where torchvision draws again until one does.
     ratio = (uniform(x, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()
     width, height = (area * ratio).sqrt(), (area / ratio).sqrt()
     across = torch.where(uniform(x, 0, 1) < 0.5, -width, width) if flip else width
     rows, columns = (0, height, uniform(x, -1, 1) * (1 - height)), (across, 0, uniform(x, -1, 1) * (1 - width))
-    return warp(plain(x.contiguous()), rows, columns, "bilinear", "border")
+    return warp(plain(x.contiguous()), rows, columns, "bilinear", "border", scale)
 
 
 def cdc_strong(x: Tensor, flip: bool, min_area: float) -> Tensor:
@@ -256,13 +266,15 @@ def fixed(x: Tensor, flip: bool) -> Tensor:
 
 def moco(x: Tensor, flip: bool, min_area: float) -> Tensor:
     """MoCo v2's view: crop and flip, colour jitter (p 0.8), grey (p 0.2) and blur (p 0.5)."""
-    x = crop(x, flip, min_area)
-    jitter = uniform(x, 0, 1) < 0.8
-    for operation in (brightness, contrast, colour):
-        x = operation(x, 1 + jitter * uniform(x, -0.4, 0.4))
-    x = hue(x, jitter * uniform(x, -0.1, 0.1))
-    x = colour(x, (uniform(x, 0, 1) >= 0.2).float())
+    x = jitter(crop(x, flip, min_area), strength=1, p_grey=0.2)
     return blur(x, sometimes(x, 0.5, uniform(x, 0.1, 2), 0.01), radius=max(1, min(x.shape[2:]) // 20))
+
+
+def glimpse(x: Tensor, flip: bool, small: bool = True) -> Tensor:
+    """A strong view for short runs on photos: a crop in other colours, then RandAugment. A `small` one has 56% of the
+    pixels, and so of the cost."""
+    x = jitter(crop(x, flip, min_area=0.4, scale=0.75 if small else 1), strength=1.4, p_grey=0.3)
+    return rand_augment(x, rounds=2, p_half=True, reach=0.3)
 
 
 def strokes(x: Tensor, flip: bool, min_area: float) -> Tensor:

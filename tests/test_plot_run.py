@@ -34,13 +34,21 @@ def test_figure_4_shows_the_errors_of_each_clusters_own_student(blobs, tmp_path)
     assert medians == pytest.approx([np.median(errors[cluster == c, c]) for c in range(4)], rel=0.01)
 
 
+def test_the_pec_modules_answers_are_its_least_errors(blobs, tmp_path):
+    run = train("pec_cdc", blobs, tmp_path, "--variant", "pec-clu-cdc", "--epochs", 1)  # where they are the run's too
+    result = plot_run.read_run(run)
+    assert plot_run.by_students(result).answers.tolist() == result.answers.tolist()
+    plot_run.main([str(run)])
+    assert {"students_confusion", "students_tsne"} <= pictures(run / "plots")
+
+
 def test_what_a_run_lacks_is_skipped_with_a_line(tmp_path, capsys):
     bare, unfinished = make_run(tmp_path / "a/run", "pec_cdc", labelled=False), make_run(tmp_path / "b/run", "moco")
     (unfinished / "features.npz").unlink()
     plot_run.main([str(bare), str(unfinished), "--out", str(tmp_path / "out")])
     assert pictures(tmp_path / "out") == {"curves", "1-run_tsne"}
     said = capsys.readouterr().out
-    assert said.count("skipped") == 5 and "has not finished" in said
+    assert said.count("skipped") == 7 and "has not finished" in said
 
 
 def test_curves_overlay_runs_and_leave_out_blanks(tmp_path):

@@ -331,7 +331,9 @@ def test_a_small_class_gives_what_it_has_and_keeps_its_only_label(tmp_path):
     assert Counter(y[label_split.even_out(split.labelled, data.all.y)]) == {0: 5, 1: 5, 2: 5}
 
 
-@pytest.mark.parametrize("more", ["--tau 0.4", "--preset fixmatch --tau 0.3", "--preset frozen --weights none"])
+@pytest.mark.parametrize(
+    "more", ["--tau 0.4", "--preset fast --tau 0.4", "--preset fixmatch --tau 0.3", "--preset frozen --weights none"]
+)
 def test_scrambling_every_label_but_the_drawn_ones_leaves_the_weights(more, bars, tmp_path, monkeypatch):
     split = label_split.draw(image_data.load(str(bars)), 12, 9, 0)
     monkeypatch.setattr(label_split, "draw", lambda *_: split)
@@ -345,16 +347,19 @@ def test_scrambling_every_label_but_the_drawn_ones_leaves_the_weights(more, bars
     assert answers(true / "predictions.csv") == answers(scrambled / "predictions.csv") and last(true, "mask_u") > 0
 
 
-def test_validation_images_are_scored_and_never_trained_on(bars, tmp_path):
-    run = train("promatch", bars, tmp_path / "run", "--n-val", 30)
+@pytest.mark.parametrize("preset", ["digits", "fast"])
+def test_validation_images_are_scored_and_neither_they_nor_test_images_are_trained_on(preset, bars, tmp_path):
+    more = "--n-val", 30, "--preset", preset
+    run = train("promatch", bars, tmp_path / "run", *more)
     val = [i for i, row in enumerate(rows(run / "split.csv")) if row["role"] == "val"]
     arrays, table = dict(np.load(bars)), rows(run / "predictions.csv")
     assert Counter(arrays["train_y"][val]) == {0: 10, 1: 10, 2: 10}
     hits = [table[i]["label"].lstrip("'") == arrays["classes"][arrays["train_y"][i]] for i in val]
     assert last(run, "val_acc") == pytest.approx(np.mean(hits), abs=1e-5)
     arrays["train_x"][val] = 0
+    arrays["test_x"] //= 2
     np.savez(tmp_path / "blanked.npz", **arrays)
-    assert_same_weights(run, train("promatch", tmp_path / "blanked.npz", tmp_path / "blanked", "--n-val", 30))
+    assert_same_weights(run, train("promatch", tmp_path / "blanked.npz", tmp_path / "blanked", *more))
 
 
 # ---------------------------------------------------------------- what a run writes

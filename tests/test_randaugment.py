@@ -14,6 +14,7 @@ VIEWS = {
     "weak": ra.weak,
     "strong": ra.strong,
     "fixed": ra.fixed,
+    "glimpse": partial(ra.glimpse, small=False),
     **{name: partial(getattr(ra, name), min_area=0.2) for name in ("crop", "cdc_strong", "moco", "strokes")},
 }
 COLOUR_OPERATIONS = (
@@ -321,6 +322,11 @@ def test_views_give_floats_in_range_and_leave_their_input_alone(name, shape):
         assert out.shape == shape and out.dtype == torch.float32
         assert out.min() >= -1e-6 and out.max() <= 1 + 1e-6  # NaN fails both
         assert torch.equal(images, x)
+
+
+@pytest.mark.parametrize(("sides", "small"), [((32, 32), (24, 24)), ((40, 20), (30, 16)), ((8, 9), (8, 9))])
+def test_a_small_glimpse_has_three_quarters_of_each_side_but_is_not_shrunk_below_16_pixels(sides, small):
+    assert ra.glimpse(noise(5, 3, *sides), True).shape == (5, 3, *small)
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -25,6 +25,8 @@ CASES = {  # script, data, flags, and the step in whose checkpoint the run is ki
     "promatch": ("promatch", "bars", "", 8),
     "promatch-frozen": ("promatch", "bars", f"{FROZEN} --steps 16", 6),
     "promatch-table": ("promatch", "blobs", FROZEN, 6),
+    "promatch-fast": ("promatch", "bars", "--preset fast", 6),
+    "pec_cdc-scratch": ("pec_cdc", "bars", "--preset scratch --epochs 4", 6),
     "flexmatch": ("freematch", "bars", "--threshold flexmatch", 6),
     "moco": ("moco", "bars", "", 6),
     "pec_cdc": ("pec_cdc", "bars", "--epochs 4", 6),

@@ -18,7 +18,9 @@ STEPS = [
     ("promatch", "--optimiser muon --labelled-view strong --debias 0.5 --ramp"),
     ("promatch", "--preset fixmatch --optimiser sgd"),
     ("promatch", "--preset supervised --labelled-view weak"),
+    ("promatch", "--guesser learner --augment glimpse --contrast 1 --warm-up 0.5"),
     ("promatch", FROZEN),
+    ("pec_cdc", "--preset scratch"),
     ("freematch", ""),
     ("freematch", f"--threshold flexmatch {FROZEN}"),
     ("moco", "--preset cifar"),
@@ -32,6 +34,7 @@ STEPS = [
 COMPILED = [
     ("promatch", "--preset cifar10 --debias 0.5 --ramp"),
     ("promatch", "--augment fixed --lambda-pc 0"),
+    ("promatch", "--preset fast"),
     ("promatch", FROZEN),
     ("freematch", FROZEN),
     ("moco", "--view moco --key-groups 2"),

@@ -192,7 +192,7 @@ def tsne(result: Result) -> Figure:
 
 
 def students_errors(folder: Path, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's cluster, and the error of that cluster's student (PEC-CDC's Eq. 5)."""
+    """Each image's cluster (N,), and every student's error (N, C), as in PEC-CDC's Eq. 5."""
     state = checkpoints.read_checkpoint(folder)["model"] if (folder / "checkpoint.pt").exists() else {}
     state = {name.removeprefix("pec."): t for name, t in state.items() if name.startswith("pec.")}
     if not state:
@@ -203,8 +203,25 @@ def students_errors(folder: Path, features: np.ndarray) -> tuple[np.ndarray, np.
     checkpoints.restore(students, state)
     z = devices.infer(model.trunk.space, torch.from_numpy(features).float(), model.device)
     cluster = devices.infer(model.head, z, model.device).argmax(1)
-    errors = devices.infer(students.errors, z, model.device).gather(1, cluster[:, None])[:, 0]
-    return cluster.numpy(), errors.numpy()
+    return cluster.numpy(), devices.infer(students.errors, z, model.device).numpy()
+
+
+def by_students(result: Result) -> Result:
+    """The same run, with the PEC module's answers: each image goes to the student whose error is least."""
+    assert result.features is not None
+    _, errors = students_errors(result.folder, result.features)
+    return replace(result, answers=errors.argmin(1).astype(str), confidence=None)
+
+
+def students_confusion(result: Result) -> Figure:
+    return confusion(by_students(result))
+
+
+def students_tsne(result: Result) -> Figure:
+    """The space in which the PEC module decides: each image's errors, less their mean."""
+    assert result.features is not None
+    _, errors = students_errors(result.folder, result.features)
+    return tsne(replace(result, features=errors - errors.mean(1, keepdims=True)))
 
 
 def cluster_errors(result: Result) -> Figure:
@@ -212,7 +229,7 @@ def cluster_errors(result: Result) -> Figure:
     cluster, errors = students_errors(result.folder, result.features)
     clusters = np.unique(cluster)
     figure, axes = canvas(len(clusters))
-    boxes = [errors[cluster == each] for each in clusters]
+    boxes = [errors[cluster == each, each] for each in clusters]
     axes.boxplot(boxes, positions=range(len(boxes)), flierprops={"marker": ".", "markersize": 3, "alpha": 0.5})
     name_ticks(axes, [str(each) for each in clusters])
     axes.set(xlabel="cluster", ylabel="its student's squared error", title="Prediction error by cluster")
@@ -237,7 +254,7 @@ def reliability(result: Result) -> Figure:
     return figure
 
 
-FIGURES = (confusion, class_scores, tsne, cluster_errors, reliability)
+FIGURES = (confusion, class_scores, tsne, students_confusion, students_tsne, cluster_errors, reliability)
 
 
 @command

@@ -51,6 +51,9 @@ class Classification(Task):
             head.load_state_dict(self.survey.head)
         return head
 
+    def learnt_from(self) -> Tensor:
+        return torch.cat([self.split.labelled, self.split.unlabelled]).to(self.x.device)
+
     def accuracies(self, encoder: Trunk, head: torch.nn.Module) -> monitors.Row:
         """Top-1 and top-5, on the test and the validation images."""
         row = {}

@@ -49,7 +49,18 @@ class Clustering(Task):
         if self.args.start == "kmeans":
             return kmeans.kmeans(z, self.args.n_clusters, restarts=KMEANS_RESTARTS)
         assert self.search is not None
-        found = self.search.partition.clamp(max=self.args.n_clusters - 1)  # another rank may have chosen the count
+        return self.found_by(self.search, z)
+
+    def fresh_partition(self, z: Tensor) -> Tensor:
+        """Likewise, from a new search among the features z (N, D) of an encoder that has learnt since."""
+        if self.args.start == "kmeans":
+            return self.first_partition(z)
+        features = neighbours.sample(z)
+        space = fit_to_cluster(features, None, SEARCH_DIM, self.device)
+        return self.found_by(Search(features, space, self.args.n_clusters, self.args.neighbours, self.args.seed), z)
+
+    def found_by(self, search: Search, z: Tensor) -> Tensor:
+        found = search.partition.clamp(max=self.args.n_clusters - 1)  # another rank may have chosen the count
         return found if len(found) == len(z) else partition.extended(found, self.neighbours(z))
 
     def last_search(self, features: Tensor, emphasis: Tensor | None) -> Search:

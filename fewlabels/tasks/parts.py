@@ -81,16 +81,21 @@ class Task(Parts):
     views: Views
     distinct: Tensor | None = field(default=None, kw_only=True)  # a table's training rows that are no copies
 
+    def learnt_from(self) -> Tensor:
+        """The rows of x that may shape the model."""
+        return torch.arange(len(self.x), device=self.x.device)
+
     def embed(self, encoder: Trunk, x: Tensor, weak: bool = False) -> Tensor:
         """z (N, D) of the plain or the weak views of x."""
         return encoder.embed(x, self.views.weak if weak else self.views.plain, self.device)
 
     def refresh_norms(self, network: nn.Module) -> None:
         """Measure the statistics of its BatchNorm layers anew, on plain views."""
-        rows = torch.randperm(len(self.x), device=self.x.device)[:NORM_SAMPLE]  # files often come class by class
+        rows = self.learnt_from()
+        rows = rows[torch.randperm(len(rows), device=rows.device)[:NORM_SAMPLE]]  # files often come class by class
         batches = self.x[rows].tensor_split(max(1, len(rows) // NORM_BATCH))
         torch.optim.swa_utils.update_bn((self.views.plain(batch.to(self.device)) for batch in batches), network)
-        network.eval()
+        ranks.agree(network.eval())
 
     def describe_encoder(self) -> str:
         if self.frozen is None:
