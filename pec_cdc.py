@@ -60,7 +60,7 @@ PRESETS: dict[str, Preset] = {
     # Ours.
     "digits":    dict(SMALL, encoder="cnn-6-16"),
     "scratch":   dict(SMALL, encoder="cnn-6-32", image_size=32, epochs=50, pca=0, lr=4e-3, encoder_lr=0.012,
-                      contrast=True, regroup=2, refresh_norms=True),
+                      min_area=0.4, contrast=True, regroup=2, refresh_norms=True),
     "frozen":    dict(OURS, encoder="dinov2-small", weights="hub", freeze=True, epochs=None, min_steps=20),
     "fine-tune": dict(OURS, encoder="dinov2-small", weights="hub", batch=64, encoder_lr=5e-6, min_area=0.3),
 }
@@ -133,7 +133,8 @@ def make_backbone(spec: wrn.Spec) -> nn.Module:
 
 def image_views(args: Settings) -> Views:
     if args.contrast:
-        return Views(partial(randaugment.weak, flip=args.flip), partial(randaugment.glimpse, flip=args.flip))
+        glimpse = partial(randaugment.glimpse, flip=args.flip, min_area=args.min_area)
+        return Views(partial(randaugment.weak, flip=args.flip), glimpse)
     weak = partial(randaugment.crop, flip=args.flip, min_area=args.min_area)
     strong = partial(randaugment.cdc_strong, flip=args.flip, min_area=args.min_area)
     return Views(weak, strong)

@@ -35,13 +35,15 @@ from fewlabels.tasks import Trunk, Views
 CLIP = 5  # the gradient's largest norm
 PRIOR_DECAY = 0.99  # of the running mean of the guesses, for --debias
 FIXMATCH_RATIO = 7  # its unlabelled images for each labelled one
+SCARCE_LABELS = 100  # a class, below which the preset `fast` changes its recipe
 GUESSERS = ("ema", "model", "learner")  # the last is the model too, in the very pass that learns the labels
 
 # fmt: off
 ADAMW = dict(optimiser="adamw", schedule="constant", lr=0.002)
 SHORT = dict(optimiser="muon", schedule="linear", lr=0.01, weight_decay=0.1, weak_views=1)
 FAST = dict(SHORT, ema=0.95, balanced=True, debias=0.25, ramp=True)
-SCARCE = dict(guesser="learner", augment="glimpse", contrast=0.25, warm_up=0.8, lambda_u=3, lr=0.005, encoder_lr=0.02)
+SCARCE = dict(guesser="learner", augment="glimpse", contrast=0.25, warm_up=0.8, lambda_u=3, tau=0.95, lr=0.005,
+              encoder_lr=0.02, weight_decay=0.1, steps=5600, batch=16, unlabelled_batch=96)  # see `fitted_to`
 DINO = dict(encoder="dinov2-small", weights="hub", first_guess=True, balanced=True, schedule="linear", ema=0.9,
             tau=0.7, lambda_u=0.5, lambda_pc=0.5, ramp=True)
 PRESETS: dict[str, Preset] = {
@@ -54,7 +56,8 @@ PRESETS: dict[str, Preset] = {
                            unlabelled_batch=16),
     # Ours, from scratch.
     "digits":         dict(SHORT, encoder="cnn-6-16", steps=1200, batch=24),
-    "fast":           dict(FAST | SCARCE, image_size=32, encoder="cnn-6-32", steps=5600, batch=16, unlabelled_batch=96),
+    "fast":           dict(FAST, image_size=32, encoder="cnn-6-32", steps=4500, batch=48, unlabelled_batch=128,
+                           lambda_u=2, warm_up=0.2, tau=0.85, weight_decay=0.15),
     "fast-gpu":       dict(FAST, image_size=64, encoder="cnn-9-128", steps=28000, batch=128, unlabelled_batch=512),
     # Ours, from a pretrained encoder.
     "frozen":         dict(DINO, freeze=True, steps=100, lr=0.008, weight_decay=0.0128, unlabelled_batch=128,
@@ -65,7 +68,7 @@ PRESETS: dict[str, Preset] = {
 CONTROLS: dict[str, Preset] = {  # they change the data set's own preset
     "supervised":     dict(lambda_u=0, lambda_pc=0, first_guess=False),
     "fixmatch":       dict(lambda_u=1, lambda_pc=0, guesser="model", weak_views=1, temperature=0, tau=0.95, debias=0,
-                           labelled_view="weak", augment="randaugment", contrast=0, warm_up=0),
+                           labelled_view="weak", warm_up=0),
 }
 BENCHMARKS = {"cifar10": "cifar10", "svhn": "svhn", "cifar100": "cifar100", "cifar20": "cifar100",
               "mini-imagenet": "mini-imagenet", "imagenet100": "mini-imagenet"}
@@ -117,6 +120,13 @@ def parse_args(argv: Sequence[str] | None) -> Settings:
     if asked == "fixmatch":
         presets.append({"unlabelled_batch": FIXMATCH_RATIO * parser.resolve(*presets, typed=typed).batch})
     return parser.resolve(*presets, typed=typed)
+
+
+def fitted_to(labels_a_class: float, args: Settings) -> Settings:
+    """With few labels most early guesses are wrong, so `fast` leans on a loss that needs none."""
+    if args.preset != "fast" or not args.lambda_u or labels_a_class >= SCARCE_LABELS:
+        return args
+    return args.completed(**{name: value for name, value in SCARCE.items() if name not in args.typed})
 
 
 # ---------------------------------------------------------------- the networks
@@ -327,7 +337,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.predict:
         return reports.predict(load_model(args.predict, device), args)
 
-    task = tasks.to_classify(args, make_backbone, image_views(args), device)
+    task = tasks.to_classify(args, make_backbone, image_views, device, complete=fitted_to)
     args, x, y = task.args, task.x, task.y
     model = task.restored(ProMatch(args, task.encoder, task.linear_head()))
     optimiser = make_optimiser(args, model.net)

@@ -270,10 +270,10 @@ def moco(x: Tensor, flip: bool, min_area: float) -> Tensor:
     return blur(x, sometimes(x, 0.5, uniform(x, 0.1, 2), 0.01), radius=max(1, min(x.shape[2:]) // 20))
 
 
-def glimpse(x: Tensor, flip: bool, small: bool = True) -> Tensor:
+def glimpse(x: Tensor, flip: bool, min_area: float = 0.4, small: bool = True) -> Tensor:
     """A strong view for short runs on photos: a crop in other colours, then RandAugment. A `small` one has 56% of the
     pixels, and so of the cost."""
-    x = jitter(crop(x, flip, min_area=0.4, scale=0.75 if small else 1), strength=1.4, p_grey=0.3)
+    x = jitter(crop(x, flip, min_area, scale=0.75 if small else 1), strength=1.4, p_grey=0.3)
     return rand_augment(x, rounds=2, p_half=True, reach=0.3)
 
 

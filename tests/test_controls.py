@@ -40,13 +40,10 @@ def test_scan_leaves_a_run_that_can_be_scored(bars, tmp_path, capsys):
     assert f"acc {last(tmp_path, 'acc'):.6f}" in capsys.readouterr().out
 
 
-def resolved(name):
-    return promatch.parse_args([*compare.COMMON.split(), *compare.METHODS[name].split()[1:], "--device", "cpu"])
-
-
 def test_the_tables_last_row_is_the_fast_preset():
-    preset = promatch.parse_args("--preset fast --device cpu".split())
-    assert vars(resolved("fast")) | {"typed": {}} == vars(preset) | {"typed": {}}
+    flags = [*compare.COMMON.split(), *compare.METHODS["ours"].split()[1:], "--steps", "5600", "--device", "cpu"]
+    preset = promatch.fitted_to(25, promatch.parse_args("--preset fast --device cpu".split()))
+    assert vars(promatch.parse_args(flags)) | {"typed": {}} == vars(preset) | {"typed": {}}
 
 
 def test_the_table_gives_every_method_the_same_labels_and_refuses_to_mix_flags(bars, tmp_path, monkeypatch, capsys):

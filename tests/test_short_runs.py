@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import first_step, last, rows, train, weights
+from runs import first_step, flags, last, rows, stop_after, train, weights
 
 import pec_cdc
 import promatch
-from fewlabels import contrast
+from fewlabels import checkpoints, contrast
 from fewlabels.features.trunk import Trunk, Views
 
 
@@ -35,7 +35,7 @@ def test_the_contrastive_loss_equals_plain_loops(trust):
 @pytest.mark.parametrize(("step", "trust"), [(0, 0), (20, 0.25), (90, 1)])
 def test_a_learners_step_learns_labels_and_contrast_from_the_pass_that_guesses(step, trust):
     args = promatch.parse_args("--preset fast --device cpu --steps 100 --lambda-pc 0 --debias 0 --tau 0.5".split())
-    encoder = torch.nn.Linear(3, 4)
+    args, encoder = promatch.fitted_to(2, args), torch.nn.Linear(3, 4)
     encoder.dtype = torch.float32
     model = promatch.ProMatch(args, Trunk(encoder, None, 4, pretrained=False), torch.nn.Linear(4, 3))
     x, y, u = torch.randn(6, 3), torch.arange(6) % 3, 3 * torch.randn(10, 3)
@@ -78,6 +78,19 @@ def test_without_the_unlabelled_losses_fast_learns_from_the_labels_alone(bars, t
 def test_fast_takes_the_other_flags(more, bars, tmp_path):
     run = train("promatch", bars, tmp_path, "--preset", "fast", "--steps", 2, *more.split())
     assert 0 < last(run, "loss") < math.inf
+
+
+def test_fast_suits_its_recipe_to_the_labels_but_keeps_what_was_typed_or_stored(bars, tmp_path, monkeypatch):
+    def recipe(run):
+        config = checkpoints.read_checkpoint(run)["config"]
+        return config["guesser"], config["tau"], config["batch"]
+
+    assert recipe(train("promatch", bars, tmp_path / "few", "--preset", "fast")) == ("learner", 0.95, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(promatch, "SCARCE_LABELS", 4)
+        stop_after(3, "promatch", flags("promatch", bars, tmp_path / "many", "--preset", "fast"))
+    promatch.main(["--resume", str(tmp_path / "many")])
+    assert recipe(tmp_path / "many") == ("ema", 0.85, 8)
 
 
 def test_regrouping_keeps_the_numbers_of_the_clusters_that_it_finds_again(blobs, tmp_path):

@@ -6,7 +6,7 @@ Flags that are not listed below go to every script. Runs that are in --out alrea
 with other --seeds or --only can share the work.
 
 A step costs each method about 500 passes of an image through the network: a pass with its gradient counts 3, and a
-small view 0.56.
+small view 0.56. "Ours" is ProMatch with the recipe that `--preset fast` has for scarce labels.
 """
 
 import argparse
@@ -22,25 +22,24 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from fewlabels.flags import whole  # noqa: E402
+import promatch  # noqa: E402
+from fewlabels.flags import spelt, whole  # noqa: E402
 from fewlabels.messages import BadInput, command  # noqa: E402
 
-COMMON = "--preset fast --encoder cnn-6-32 --image-size 32"
-NO_GUESSES = "--lambda-u 0 --lambda-pc 0 --guesser learner"  # which then only has BatchNorm measured on plain images
+# Every setting in which promatch.py's presets for short runs differ is spelt out, so a row means the same anywhere.
+COMMON = "--preset fast --encoder cnn-6-32 --image-size 32 --balanced --weight-decay 0.1"
 RATIO_7 = "--batch 16 --unlabelled-batch 112"  # FixMatch's
-PLAIN = "--augment randaugment --contrast 0 --warm-up 0 --no-ramp --debias 0 --lr 0.01 --encoder-lr 0.01"
-OURS = (  # promatch.py's `fast` on a CPU, spelt out, since on a GPU that name means another preset
-    "--guesser learner --augment glimpse --contrast 0.25 --warm-up 0.8 --lambda-u 3 --lr 0.005 --encoder-lr 0.02 "
-    "--batch 16 --unlabelled-batch 96"
-)
+NO_GUESSES = "--lambda-u 0 --lambda-pc 0 --guesser learner"  # which then only has BatchNorm measured on plain images
+PLAIN = "--augment randaugment --contrast 0 --warm-up 0 --no-ramp --debias 0 --tau 0.95 --lr 0.01 --encoder-lr 0.01"
+OURS = " ".join(f"{spelt(name)} {value}" for name, value in promatch.SCARCE.items() if name != "steps")
 METHODS = {
     "labels only": f"promatch.py {PLAIN} {NO_GUESSES} --labelled-view strong --batch 168",
     "FixMatch": f"promatch.py {PLAIN} {RATIO_7} --lambda-u 1 --lambda-pc 0 --guesser model --temperature 0",
-    "FlexMatch": f"freematch.py {RATIO_7} --balanced --threshold flexmatch",
-    "FreeMatch": f"freematch.py {RATIO_7} --balanced",
+    "FlexMatch": f"freematch.py {RATIO_7} --threshold flexmatch",
+    "FreeMatch": f"freematch.py {RATIO_7}",
     "ProMatch": f"promatch.py {PLAIN} {RATIO_7} --lambda-u 1 --guesser ema",
-    "fast without the PC loss": f"promatch.py {OURS} --lambda-pc 0",
-    "fast": f"promatch.py {OURS}",
+    "ours without the PC loss": f"promatch.py {OURS} --lambda-pc 0",
+    "ours": f"promatch.py {OURS}",
 }
 
 

@@ -8,7 +8,7 @@ Shapes: N images in all, B in a batch, C clusters.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def parse_args(argv: Sequence[str] | None) -> Settings:
     add("--threshold", type=fraction, default=0.99, help="confidence from which self-labelling uses an answer")
     add("--self-label-share", type=fraction, default=0.5, help="of the steps")
     add("--view", choices=["scan", "glimpse"], default="scan", help="its own strong view, or that of our short runs")
-    add("--min-area", type=fraction, default=0.6, help="the smallest crop, as a share of the image")
+    add("--min-area", type=fraction, default=0.4, help="the smallest crop, as a share of the image")
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=count, default=4000, help="updates in all")
     add("--batch", type=several, default=128, help="images a step, each with a neighbour or a second view")
@@ -53,9 +53,8 @@ def parse_args(argv: Sequence[str] | None) -> Settings:
 
 
 def image_views(args: Settings) -> tasks.Views:
-    if args.view == "glimpse":
-        return tasks.Views(randaugment.plain, partial(randaugment.glimpse, flip=args.flip))
-    return tasks.Views(randaugment.plain, partial(randaugment.cdc_strong, flip=args.flip, min_area=args.min_area))
+    strong: Callable[..., Tensor] = randaugment.glimpse if args.view == "glimpse" else randaugment.cdc_strong
+    return tasks.Views(randaugment.plain, partial(strong, flip=args.flip, min_area=args.min_area))
 
 
 def scan_loss(logits: Tensor, neighbour_logits: Tensor, entropy_weight: float) -> Tensor:

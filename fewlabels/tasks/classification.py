@@ -1,7 +1,7 @@
 """Images of which a few have labels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -115,11 +115,22 @@ def study(
     return space, None, distinct
 
 
-def to_classify(args: Settings, make_backbone: MakeBackbone, views: Views, device: torch.device) -> Classification:
-    """Images with a few labels. `views` are for pixels: a table has its own."""
+def to_classify(
+    args: Settings,
+    make_backbone: MakeBackbone,
+    views: Views | Callable[[Settings], Views],
+    device: torch.device,
+    complete: Callable[[float, Settings], Settings] | None = None,
+) -> Classification:
+    """Images with a few labels. `complete` fits a new run's settings to the mean number of labels a class. `views`, or
+    a function of those settings that makes them, are for pixels: a table has its own."""
     ranks.check_batches(args.batch, args.unlabelled_batch)
     args, data, encoder, checkpoint = read(args, make_backbone, device, check=check_classes)
     split = drawn_from = split_for(args, data)
+    if complete and not args.resume:
+        args = complete(len(split.labelled) / len(data.classes), args)
+        ranks.check_batches(args.batch, args.unlabelled_batch)
+    views = views if isinstance(views, Views) else views(args)
     eval_every = args.eval_every or eval_interval(args, split)
     sizes = {"n_labels": len(split.labelled), "n_val": len(split.val), "n_unlabelled": len(split.unlabelled)}
     args = args.completed(**sizes, n_images=len(data.all.y), eval_every=eval_every)

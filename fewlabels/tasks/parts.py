@@ -24,7 +24,7 @@ from fewlabels.reading.sources import Data, Shape
 
 Complete = Callable[[int, Settings], Settings]  # a script's settings, fitted to the number of images
 
-NORM_SAMPLE, NORM_BATCH = 2048, 256
+NORM_SAMPLE, NORM_BATCH, NORM_SHARE = 2048, 256, 0.25  # measuring BatchNorm must not cost a small set a whole pass
 
 
 @dataclass
@@ -92,7 +92,8 @@ class Task(Parts):
     def refresh_norms(self, network: nn.Module) -> None:
         """Measure the statistics of its BatchNorm layers anew, on plain views."""
         rows = self.learnt_from()
-        rows = rows[torch.randperm(len(rows), device=rows.device)[:NORM_SAMPLE]]  # files often come class by class
+        size = min(NORM_SAMPLE, max(NORM_BATCH, int(NORM_SHARE * len(rows))))
+        rows = rows[torch.randperm(len(rows), device=rows.device)[:size]]  # files often come class by class
         batches = self.x[rows].tensor_split(max(1, len(rows) // NORM_BATCH))
         torch.optim.swa_utils.update_bn((self.views.plain(batch.to(self.device)) for batch in batches), network)
         ranks.agree(network.eval())

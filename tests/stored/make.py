@@ -35,6 +35,8 @@ RUNS = {
     "freematch": (freematch, f"{DIGITS} --n-labels 8 {STEPS}"),
     "moco": (moco, f"{DIGITS} --epochs 3 --batch 12 --hidden 16"),
     "pec_cdc": (pec_cdc, f"{DIGITS} --preset cifar10 --weights moco/checkpoint.pt {EPOCHS}"),
+    "promatch-fast": (promatch, f"{DIGITS} --preset fast --n-labels 8 {STEPS}"),
+    "pec_cdc-scratch": (pec_cdc, f"{DIGITS} --preset scratch --weights moco/checkpoint.pt {EPOCHS}"),
     "promatch-photos": (promatch, f"{PHOTOS} {STEPS}"),
     "promatch-table": (promatch, f"--dataset table.npz --n-labels 9 {STEPS}"),
     "pec_cdc-photos": (pec_cdc, f"{PHOTOS} --labels photos.csv {EPOCHS}"),
