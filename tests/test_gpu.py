@@ -21,11 +21,18 @@ def test_promatch_learns_the_digits_in_both_precisions(tmp_path, half, more):
     assert last(tmp_path, "test_acc") > 0.85
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_graph_replay_gives_the_losses_of_plain_steps(script, bars, tmp_path, monkeypatch):
-    graphed = train(script, bars, tmp_path / "graphed", *CUDA)
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [
+        *((script, "") for script in SCRIPTS),
+        ("promatch", "--guesser learner --augment glimpse --contrast 0.25 --warm-up 0.8"),
+        ("pec_cdc", "--preset scratch"),
+    ],
+)
+def test_graph_replay_gives_the_losses_of_plain_steps(script, more, bars, tmp_path, monkeypatch):
+    graphed = train(script, bars, tmp_path / "graphed", *CUDA, *more.split())
     monkeypatch.setattr(devices, "WARM_UP_STEPS", math.inf)
-    plain = train(script, bars, tmp_path / "plain", *CUDA)
+    plain = train(script, bars, tmp_path / "plain", *CUDA, *more.split())
     column = "loss_pec" if script == "pec_cdc" else "loss"
     assert last(graphed, column) == pytest.approx(last(plain, column), rel=0.1)
 

@@ -15,6 +15,8 @@ CASES = {  # script, data, flags
     "promatch-frozen": ("promatch", "bars", FROZEN),
     "promatch-fine-tuned": ("promatch", "bars", "--preset fine-tune --weights none"),
     "promatch-table": ("promatch", "blobs", ""),
+    "promatch-learner": ("promatch", "bars", "--guesser learner --augment glimpse --contrast 1 --warm-up 0.5"),
+    "pec_cdc-scratch": ("pec_cdc", "bars", "--preset scratch --epochs 2"),
     "moco": ("moco", "bars", "--epochs 1"),
     "pec_cdc": ("pec_cdc", "bars", "--epochs 1"),
     "pec_cdc-paper": ("pec_cdc", "bars", f"--preset cifar10 --variant cdc {SMALL_PEC} --epochs 1"),

@@ -23,6 +23,8 @@ from fewlabels.ranks import waiting_room
 CASES = {  # script, flags
     "promatch": ("promatch", ""),
     "promatch-frozen": ("promatch", "--preset frozen --weights none"),
+    "promatch-fast": ("promatch", "--preset fast"),
+    "pec_cdc-scratch": ("pec_cdc", "--preset scratch"),
     "freematch": ("freematch", ""),
     "flexmatch": ("freematch", "--threshold flexmatch"),
     "moco": ("moco", ""),
