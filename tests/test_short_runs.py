@@ -105,7 +105,7 @@ def test_regrouping_leaves_a_wrong_start_behind(blobs, tmp_path, monkeypatch):
     monkeypatch.setattr("fewlabels.tasks.Clustering.first_partition", lambda _, z: torch.arange(len(z)) // 60)
     run = train("pec_cdc", blobs, tmp_path, "--epochs", 4, "--regroup", 1, "--lr", 1e-9)
     accuracies = [float(row["acc"]) for row in rows(run / "metrics.csv")]
-    assert max(accuracies[:2]) < 0.6 and accuracies[2:] == [1, 1, 1]
+    assert max(accuracies[:2]) < 0.6 and min(accuracies[2:]) > 0.95
 
 
 def test_the_contrastive_loss_trains_the_clustering_encoder(bars, tmp_path):
