@@ -271,8 +271,9 @@ def update(
         with torch.set_grad_enabled(is_learner):
             n = len(x) if args.lambda_pc or is_learner else 0
             guesser = model.ema if args.guesser == "ema" else model.net
-            features, weak_logits = guesser(torch.cat([weak_x[:n], views.weak(torch.cat([u] * args.weak_views))]))
-            z_s = features[n:].unflatten(0, (args.weak_views, -1)).mean(0)
+            weak_u = views.weak(torch.cat([u] * args.weak_views))
+            weak_features, weak_logits = guesser(torch.cat([weak_x[:n], weak_u]))
+            z_s = weak_features[n:].unflatten(0, (args.weak_views, -1)).mean(0)
         with torch.no_grad():
             p = (weak_logits[n:] - bias).softmax(1).unflatten(0, (args.weak_views, -1)).mean(0)
             z_p, confident = confident_targets(p, args.tau, args.temperature)
@@ -280,19 +281,20 @@ def update(
             model.prior.lerp_(ranks.gather(z_p).mean(0), 1 - PRIOR_DECAY)
             if args.lambda_pc:
                 # Lines 3 and 4: the prototypes. Lines 13 to 17: each unlabelled image's nearest.
-                model.queues.push(*map(ranks.gather, (features[:n].detach(), weak_logits[:n].softmax(1), y)))
+                x_s, x_p = weak_features[:n], weak_logits[:n].softmax(1)
+                model.queues.push(ranks.gather(x_s), ranks.gather(x_p), ranks.gather(y))
                 targets["pc"] = prototype_targets(z_s, z_p, *model.queues.prototypes())
 
-    # Lines 8 and 12: predict on the strong views. It is one pass, so that BatchNorm sees both kinds together.
+    # Lines 8 and 12: predict on the labelled images and the strong views. The paper's case is the last.
     n_strong = args.strong_views if targets else 0
     if args.labelled_view == "strong":
         features, logits = model.net(views.strong(torch.cat([x] + [u] * n_strong)))
-    elif not n_strong:
+    elif not n_strong:  # labels only
         features, logits = model.net(weak_x)
     elif is_learner:  # which has seen the labelled images already
         features, logits = model.net(views.strong(torch.cat([u] * n_strong)))
         logits = torch.cat([weak_logits[: len(x)], logits])
-    else:
+    else:  # one pass, so that BatchNorm sees both kinds together
         features, logits = model.net(torch.cat([weak_x, views.strong(torch.cat([u] * n_strong))]))
     q = logits[len(x) :].unflatten(0, (n_strong, len(u))) + bias
 
@@ -300,10 +302,12 @@ def update(
     losses = {"loss_x": F.cross_entropy(logits[: len(x)], y)}
     losses["loss_u"] = masked_cross_entropy(q, *targets["u"]) if "u" in targets else q.new_zeros(())
     losses["loss_pc"] = masked_cross_entropy(q, *targets["pc"]) if "pc" in targets else q.new_zeros(())
-    trust = (step / (args.warm_up * args.steps)).clamp(max=1) if args.warm_up else 1
+    trust = (step / (args.warm_up * args.steps)).clamp(max=1) if args.warm_up else 1  # 1 in the paper
+    lambda_u = trust * args.lambda_u
     lambda_pc = args.lambda_pc * step / args.steps if args.ramp else args.lambda_pc
-    loss = losses["loss_x"] + trust * args.lambda_u * losses["loss_u"] + lambda_pc * losses["loss_pc"]
-    if model.net.contrast:
+    loss = losses["loss_x"] + lambda_u * losses["loss_u"] + lambda_pc * losses["loss_pc"]
+
+    if model.net.contrast:  # ours, for short runs
         losses["loss_contrast"] = model.net.contrast(z_s, features[-len(u) :], z_p, trust)
         loss = loss + args.lambda_u * args.contrast * losses["loss_contrast"]
 

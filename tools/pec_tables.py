@@ -22,11 +22,11 @@ from bench.common import Call, options
 from bench.steps import our_step
 
 import eval_cluster
+from fewlabels import devices
 from fewlabels.flags import PRECISIONS, PlainParser, several
 from fewlabels.messages import BadInput, command
 
 IMAGE = (1, 3, 32, 32)
-WARM_UP_STEPS = 3  # a GPU captures its graph in the third
 TIMED_SECONDS = 10
 
 
@@ -47,7 +47,7 @@ def sizes(device: torch.device, line: str) -> dict[str, str]:
 
 def warm_step(device: torch.device, line: str) -> Call:
     call, _ = our_step(device, line)
-    clocks.stretch(device, call, WARM_UP_STEPS)
+    clocks.stretch(device, call, devices.WARM_UP_STEPS + 1)  # a GPU captures its graph in the last
     return call
 
 
